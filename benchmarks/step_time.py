@@ -1,0 +1,128 @@
+"""Times whole training steps of stock TRL and of trl-ext, at equal settings. Run it on a quiet machine.
+
+python benchmarks/step_time.py
+"""
+
+import argparse
+import multiprocessing
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+PROMPTS_PER_STEP, GROUP_SIZE, MICRO_BATCH = 4, 8, 8
+WORKLOADS = {"half": "Half of the groups equal", "none": "No group equal"}
+FILLER = " Think about what the question asks, and then give a short answer."
+
+
+def make_dataset(tokenizer, steps, prompt_tokens, workload):
+    from datasets import Dataset
+
+    from trl_ext.data import word_problems
+
+    rows = []
+    for index, problem in enumerate(word_problems(steps * PROMPTS_PER_STEP)):
+        prompt = problem["prompt"]
+        while len(tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]) < prompt_tokens - 7:
+            prompt[0]["content"] += FILLER
+        rows.append({"prompt": prompt, "is_equal": workload == "half" and index % 2 == 0})
+    return Dataset.from_list(rows)
+
+
+def measure(side, workload, options):
+    """Runs in a process of its own, so that its peak memory is its own."""
+    import torch
+    import trl
+    from transformers import AutoTokenizer, PrinterCallback, TrainerCallback
+
+    import trl_ext
+
+    steps, on_gpu = [], torch.cuda.is_available()
+
+    def now():
+        if on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *args, **kwargs):
+            steps.append({"start": now()})
+
+        def on_step_end(self, *args, **kwargs):
+            steps[-1]["step"] = now() - steps[-1]["start"]
+
+    def reward(completions, is_equal, **kwargs):
+        # Rewards are asked for as soon as generation ends, on both sides.
+        steps[-1]["generation"] = now() - steps[-1]["start"]
+        return [0.0 if equal else float(row % 2) for row, equal in enumerate(is_equal)]
+
+    tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="left")
+    dataset = make_dataset(tokenizer, options.steps + 1, options.prompt_tokens, workload)
+    with tempfile.TemporaryDirectory() as output_dir:
+        config = trl.GRPOConfig(
+            output_dir,
+            model_init_kwargs={"dtype": "bfloat16"},
+            activation_checkpointing=False,
+            use_cpu=not on_gpu,
+            num_generations=GROUP_SIZE,
+            per_device_train_batch_size=MICRO_BATCH,
+            gradient_accumulation_steps=PROMPTS_PER_STEP * GROUP_SIZE // MICRO_BATCH,
+            max_completion_length=options.new_tokens,
+            max_steps=options.steps + 1,
+            shuffle_dataset=False,
+            logging_steps=1,
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        trainer_class = trl.GRPOTrainer if side == "Stock TRL" else trl_ext.GRPOTrainer
+        trainer = trainer_class(options.model, reward, config, dataset, processing_class=tokenizer, callbacks=[Clock])
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+
+    timed = steps[1:]  # the first step is warm-up
+    logs = [log for log in trainer.state.log_history if "reward" in log][1:]
+    prompts = tokenizer.apply_chat_template(list(dataset["prompt"]), add_generation_prompt=True)["input_ids"]
+    host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {
+        "steps": [step["step"] for step in timed],
+        "step": statistics.mean(step["step"] for step in timed),
+        "generation": statistics.mean(step["generation"] for step in timed),
+        "update": statistics.mean(step["step"] - step["generation"] for step in timed),
+        "memory": (torch.cuda.max_memory_allocated() if on_gpu else host_peak) / 1e9,
+        "prompt": statistics.mean(map(len, prompts)),
+        "completion": statistics.mean(log["completions/mean_length"] for log in logs),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps, after one of warm-up")
+    parser.add_argument("--prompt_tokens", type=int, default=70)
+    parser.add_argument("--new_tokens", type=int, default=64)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    options = parser.parse_args()
+
+    print("| Workload | Trainer | Step (range) | Generation | Update | Peak memory | Mean prompt + completion |")
+    print("|---|---|---|---|---|---|---|")
+    for workload in options.workloads:
+        results = []
+        for side in ("Stock TRL", "trl-ext"):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                r = pool.submit(measure, side, workload, options).result()
+            results.append(r)
+            print(
+                f"| {WORKLOADS[workload]} | {side} | {r['step']:.1f} s ({min(r['steps']):.1f} to {max(r['steps']):.1f}) "
+                f"| {r['generation']:.1f} s | {r['update']:.1f} s | {r['memory']:.1f} GB "
+                f"| {r['prompt']:.0f} + {r['completion']:.0f} |",
+                flush=True,
+            )
+        stock, ours = results
+        ratios = " | ".join(f"**{stock[name] / ours[name]:.1f}x**" for name in ("step", "generation", "update"))
+        print(f"| | Speed-up | {ratios} | | |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""Reinforcement-learning methods for language models, as plugins on a faster TRL `GRPOTrainer`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trl_ext.errors import InputError as InputError
+    from trl_ext.methods.rl_plus import ExternalTraces as ExternalTraces
+    from trl_ext.plugin import Plugin as Plugin
+    from trl_ext.plugin import Run as Run
+    from trl_ext.presets import RLPlusConfig as RLPlusConfig
+    from trl_ext.presets import RLPlusTrainer as RLPlusTrainer
+    from trl_ext.rollout import Group as Group
+    from trl_ext.rollout import Problem as Problem
+    from trl_ext.rollout import Rollout as Rollout
+    from trl_ext.rollout import Source as Source
+    from trl_ext.rollout import Term as Term
+    from trl_ext.trainer import GRPOTrainer as GRPOTrainer
+
+# Importing torch and TRL takes seconds, so each name loads on first use.
+_NAMES_BY_MODULE = {
+    "errors": ["InputError"],
+    "methods.rl_plus": ["ExternalTraces"],
+    "plugin": ["Plugin", "Run"],
+    "presets": ["RLPlusConfig", "RLPlusTrainer"],
+    "rollout": ["Group", "Problem", "Rollout", "Source", "Term"],
+    "trainer": ["GRPOTrainer"],
+}
+__all__ = [name for names in _NAMES_BY_MODULE.values() for name in names]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("data", "functional", "rewards"):
+        return import_module(f"{__name__}.{name}")
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

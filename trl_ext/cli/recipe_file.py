@@ -1,0 +1,30 @@
+"""Finds and reads a recipe."""
+
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from trl_ext.errors import InputError
+
+MAX_RECIPE_BYTES = 1_000_000
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the recipes inside the package; a checkout keeps them beside it.
+_FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+
+
+def read_recipe(name: str) -> dict[str, Any]:
+    packaged = {path.relative_to(_FOLDER).with_suffix("").as_posix(): path for path in _FOLDER.rglob("*.yaml")}
+    path = Path(name) if Path(name).is_file() else packaged.get(name)
+    if path is None:
+        raise InputError(f"There is no recipe {name}. Give a YAML file, or one of: {', '.join(sorted(packaged))}.")
+    if path.stat().st_size > MAX_RECIPE_BYTES:
+        raise InputError(f"{name} is over {MAX_RECIPE_BYTES:,} bytes, too large for a recipe.")
+    try:
+        # YAML 1.2: `1e-6` is a number, `no` is a word, and a repeated key is an error.
+        recipe = YAML(typ="safe", pure=True).load(path)
+    except (YAMLError, OSError) as error:
+        raise InputError(f"Cannot read the recipe {name}: {str(error).partition('To suppress')[0].strip()}") from error
+    if not isinstance(recipe, dict):
+        raise InputError(f"{name} must hold `field: value` lines.")
+    return recipe

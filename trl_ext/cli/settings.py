@@ -1,0 +1,101 @@
+"""Turns a recipe and its overrides into config objects."""
+
+import argparse
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, NoReturn
+
+import trl
+from transformers import HfArgumentParser
+
+from trl_ext.cli.hardware import hardware_defaults
+from trl_ext.errors import InputError, require_choice, suggest
+from trl_ext.presets import RLPlusConfig
+
+METHODS: dict[str, Any] = {"grpo": trl.GRPOConfig, "rl_plus": RLPlusConfig}
+GENERATED_DATASET = "word_problems"
+
+
+def _setting(default: Any, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass
+class DataConfig:
+    dataset_name: str | None = _setting(None, f"A Hub name, a file, or `{GENERATED_DATASET}` for generated ones.")
+    dataset_config: str | None = _setting(None, "The configuration of a Hub dataset.")
+    dataset_train_split: str = _setting("train", "The split of a Hub dataset to train on.")
+    dataset_test_split: str | None = _setting(None, "The split to evaluate on, in place of held-out training rows.")
+    eval_dataset_name: str | None = _setting(None, "Another dataset to evaluate on.")
+    eval_size: int | None = _setting(None, "How many problems to evaluate on, before and after training.")
+    system_prompt: str | None = _setting(None, "Opens each prompt.")
+
+
+@dataclass
+class EngineConfig:
+    max_tokens_per_pass: int | None = _setting(None, "The most tokens in one forward pass.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: DataConfig
+    engine: EngineConfig
+    model: Any
+    training: Any
+
+
+class _Parser(HfArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message.replace("argument --", "setting --"))
+
+
+def parse_settings(recipe: Mapping[str, Any], overrides: Sequence[str]) -> Settings:
+    method_parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    method_parser.add_argument("--method", default=recipe.get("method", "grpo"))
+    chosen, flags = method_parser.parse_known_args(overrides)
+    require_choice("method", chosen.method, METHODS)
+
+    classes = (DataConfig, EngineConfig, trl.ModelConfig, METHODS[chosen.method])
+    parser = _Parser(classes, prog="trl-ext train RECIPE")
+    types = {setting.name: setting.type for cls in classes for setting in fields(cls) if setting.init}
+    recipe_flags = []
+    for name, value in recipe.items():
+        if name == "method":
+            continue
+        if name not in types:
+            _refuse_unknown(str(name), types)
+        recipe_flags += _as_flags(parser, name, value, str(types[name]))
+
+    values, unknown = parser.parse_known_args([*recipe_flags, *flags])
+    if unknown:
+        _refuse_unknown(unknown[0].lstrip("-").partition("=")[0].replace("-", "_"), types)
+    chosen_values = vars(values)
+    for name in ("model_name_or_path", "dataset_name"):
+        if not chosen_values[name]:
+            raise InputError(f"`{name}` is not set. Add it to the recipe, or pass `--{name}`.")
+    chosen_values |= hardware_defaults(chosen_values)
+    try:
+        return Settings(*(cls(**{f.name: chosen_values[f.name] for f in fields(cls) if f.init}) for cls in classes))
+    except ValueError as error:
+        raise InputError(str(error)) from error
+
+
+def _as_flags(parser: _Parser, name: str, value: Any, annotation: str) -> list[str]:
+    """Recipe values go through the parser as flags do, which checks their types. The rest become its defaults."""
+    kind = {type(None): "None", bool: "bool", dict: "dict", list: "list"}.get(type(value))
+    if kind is None:
+        if "dict" in annotation and "str |" not in annotation and "| str" not in annotation:
+            raise InputError(f"`{name}` must be a mapping, not {value!r}.")
+        return [f"--{name}={value}"]
+    if kind not in annotation:
+        raise InputError(f"`{name}` cannot be {json.dumps(value, default=str)}. Its type is {annotation}.")
+    parser.set_defaults(**{name: value})
+    return []
+
+
+def _refuse_unknown(name: str, known: Mapping[str, Any]) -> NoReturn:
+    for method, config in METHODS.items():
+        if name in {setting.name for setting in fields(config)}:
+            raise InputError(f"`{name}` is a setting of `method: {method}`. Choose that method, or remove it.")
+    raise InputError(f"Unknown setting `{name}`.{suggest(name, [*known, 'method']) or ' Remove it.'}")

@@ -1,0 +1,1 @@
+"""Batching, forward passes and decoding. Nothing here knows a method or the trainer."""

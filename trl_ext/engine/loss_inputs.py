@@ -1,0 +1,106 @@
+"""Converts between unpadded rollouts and the padded rows that TRL produces and its loss consumes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from trl_ext.engine.scoring import Scores
+from trl_ext.rollout import MAIN_TERM, Rollout, Source
+
+TokenWeights = Callable[[Rollout, Tensor, Tensor], Sequence[Tensor]]
+
+
+def to_rollouts(
+    batch: Mapping[str, Tensor],
+    lengths: Sequence[int],
+    rewards: Sequence[float],
+    sources: Sequence[Source],
+    logps_are_old: bool,
+) -> list[Rollout]:
+    """`logps_are_old` says that the training model itself reported the batch's sampling log-probs."""
+    batch = {name: value.cpu() for name, value in batch.items()}
+    action_mask = (batch["completion_mask"] * batch.get("tool_mask", 1)).bool()
+
+    def tokens(name: str, row: int) -> Tensor | None:
+        # A copy, because a slice would carry the whole batch's storage to the other processes.
+        sampled = name in batch and sources[row] is Source.POLICY
+        return batch[name][row, : lengths[row]].clone() if sampled else None
+
+    return [
+        Rollout(
+            prompt_ids=tuple(batch["prompt_ids"][row][batch["prompt_mask"][row].bool()].tolist()),
+            completion_ids=batch["completion_ids"][row, :length].clone(),
+            action_mask=action_mask[row, :length].clone(),
+            reward=rewards[row],
+            source=sources[row],
+            advantage=float(batch["advantages"][row]),
+            old_logps=tokens("sampling_per_token_logps", row) if logps_are_old else None,
+            sampler_logps=None if logps_are_old else tokens("sampling_per_token_logps", row),
+            support_ids=tokens("sampling_mask", row),
+        )
+        for row, length in enumerate(lengths)
+    ]
+
+
+def to_loss_inputs(
+    rollouts: Sequence[Rollout],
+    scores: Scores,
+    *,
+    loss_rows: int,
+    on_policy: bool,
+    has_sampler_logps: bool,
+    token_weights: TokenWeights | None,
+) -> tuple[dict[str, Any], Scores]:
+    """TRL's loss inputs and the scores, both padded with masked rows to `loss_rows`, which all processes share.
+
+    `on_policy` says that the weights have not changed since this generation was sampled.
+    """
+    current = scores.logps.detach()
+    device = current.device
+
+    def pad(values: Tensor) -> Tensor:
+        return F.pad(values, (0, 0, 0, loss_rows - len(values)))
+
+    def stack(values: Sequence[Tensor | None], default: Tensor) -> Tensor:
+        """Rows that are `None` come from `default`, as does every untrained token."""
+        rows = [torch.zeros(len(r.action_mask)) if v is None else v for v, r in zip(values, rollouts, strict=True)]
+        given = torch.tensor([value is not None for value in values], device=device)
+        return torch.where(given[:, None] & mask, pad_sequence(rows, batch_first=True).to(device), default)
+
+    mask = pad_sequence([r.action_mask & r.is_scored for r in rollouts], batch_first=True).to(device)
+    old = stack([None if on_policy and r.source is not Source.REPLAY else r.old_logps for r in rollouts], current)
+
+    scalars = [0.0 if isinstance(r.advantage, Tensor) else r.advantage for r in rollouts]
+    advantages = torch.tensor(scalars, device=device)[:, None]
+    if any(isinstance(r.advantage, Tensor) for r in rollouts):
+        advantages = stack([r.advantage if isinstance(r.advantage, Tensor) else None for r in rollouts], advantages)
+    if token_weights is not None:
+        weights = torch.ones_like(current)
+        for row, rollout in enumerate(rollouts):
+            span = row, slice(len(rollout.completion_ids))
+            for factor in token_weights(rollout, current[span], old[span]) if rollout.num_actions else ():
+                weights[span] *= factor.to(device)
+        advantages = torch.where(mask, advantages * weights, 0.0)
+
+    external = torch.tensor([r.source is Source.EXTERNAL for r in rollouts], device=device)
+    inputs = {
+        "completion_mask": mask.long(),
+        "advantages": advantages,
+        # Against the current log-probs, a ratio is 1 and the KL penalty and its gradient are 0.
+        "old_per_token_logps": torch.where(external[:, None], current, old),
+        "ref_per_token_logps": stack([r.ref_logps if r.term == MAIN_TERM else None for r in rollouts], current),
+    }
+    if has_sampler_logps:
+        # TRL applies no correction and no off-policy mask where the sampler's log-prob is NaN.
+        unknown = torch.where(mask, torch.nan, current)
+        inputs["sampling_per_token_logps"] = stack([r.sampler_logps for r in rollouts], unknown)
+    inputs = {name: pad(value) for name, value in inputs.items()}
+    # The loss reads only the shapes of the ids, since the scores are given.
+    inputs["completion_ids"] = inputs["completion_mask"]
+    inputs["prompt_ids"] = inputs["prompt_mask"] = inputs["completion_mask"][:, :0]
+    entropies = None if scores.entropies is None else pad(scores.entropies)
+    return inputs, Scores(pad(scores.logps), entropies, scores.aux_loss)

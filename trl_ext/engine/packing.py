@@ -1,0 +1,107 @@
+"""Several prompts and their continuations in one row, with each prompt once and no padding.
+
+    tokens      P P P a a b b b Q Q c
+    positions   0 1 2 3 4 3 4 5 0 1 2
+
+A continuation sees its prompt and itself. Attention runs block by block, so no mask spans the pack: short
+continuations of one prompt share a block with a small mask, and a long one needs no mask at all.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trl_ext.engine.attention import AttentionCall, additive_mask
+
+# Larger blocks mean fewer kernel launches, and more scores computed only to be masked.
+BLOCK_TOKENS = 512
+
+
+@dataclass
+class _Block:
+    lengths: list[int]
+    """Of the continuations in it; or of the prompt, when the block is one."""
+    prompt: int | None = None
+    """The index of the block that holds its prompt."""
+    masks: dict[tuple[int | None, torch.device], Tensor] = field(default_factory=dict)
+
+    def mask(self, prompt_length: int, window: int | None, like: Tensor) -> Tensor:
+        """`[own tokens, prompt tokens + own tokens]`."""
+        if (window, like.device) not in self.masks:
+            lengths = torch.tensor([prompt_length, *self.lengths])
+            owner = torch.arange(len(lengths)).repeat_interleave(lengths).to(like.device)
+            own_positions = [torch.arange(prompt_length, prompt_length + length) for length in self.lengths]
+            position = torch.cat([torch.arange(prompt_length), *own_positions]).to(like.device)
+            query_position = position[prompt_length:, None]
+            visible = ((owner == 0) | (owner == owner[prompt_length:, None])) & (position <= query_position)
+            if window is not None:
+                visible &= position > query_position - window
+            self.masks[window, like.device] = additive_mask(visible, like.dtype)
+        return self.masks[window, like.device]
+
+
+class Pack:
+    def __init__(self, sequences: Sequence[tuple[tuple[int, ...], Sequence[int]]]) -> None:
+        """Lay out `(prompt, continuation)` pairs. A continuation may be empty."""
+        by_prompt: dict[tuple[int, ...], list[int]] = {}
+        for index, (prompt, _) in enumerate(sequences):
+            by_prompt.setdefault(prompt, []).append(index)
+
+        self.input_ids: list[int] = []
+        self.position_ids: list[int] = []
+        self.outputs: list[list[int]] = [[] for _ in sequences]
+        """For each pair, where its prompt's last token and then its continuation lie in the pack."""
+        self._blocks: list[_Block] = []
+        for prompt, members in by_prompt.items():
+            prompt_block = len(self._blocks)
+            self._blocks.append(_Block([len(prompt)]))
+            prompt_end = self._append(prompt, first_position=0)[-1]
+            for index in members:
+                continuation = sequences[index][1]
+                self.outputs[index] = [prompt_end, *self._append(continuation, first_position=len(prompt))]
+                if not continuation:
+                    continue
+                last = self._blocks[-1]
+                if last.prompt is None or sum(last.lengths) + len(continuation) > BLOCK_TOKENS:
+                    self._blocks.append(_Block([], prompt_block))
+                self._blocks[-1].lengths.append(len(continuation))
+
+    def _append(self, tokens: Sequence[int], first_position: int) -> range:
+        self.input_ids += tokens
+        self.position_ids += range(first_position, first_position + len(tokens))
+        return range(len(self.input_ids) - len(tokens), len(self.input_ids))
+
+    def model_inputs(self, device: torch.device) -> dict[str, object]:
+        return {
+            "input_ids": torch.tensor([self.input_ids], device=device),
+            "position_ids": torch.tensor([self.position_ids], device=device),
+            "attend": self.attend,
+        }
+
+    def attend(self, call: AttentionCall) -> Tensor:
+        sizes = [sum(block.lengths) for block in self._blocks]
+        # Not every fused kernel takes shared key heads, and the fallback needs quadratic memory.
+        repeats = call.query.size(1) // call.key.size(1)
+        queries = call.query.split(sizes, dim=2)
+        keys, values = (x.repeat_interleave(repeats, dim=1).split(sizes, dim=2) for x in (call.key, call.value))
+
+        outputs = []
+        for index, block in enumerate(self._blocks):
+            seen = [index] if block.prompt is None else [block.prompt, index]
+            key, value = (torch.cat([parts[i] for i in seen], dim=2) for parts in (keys, values))
+            prompt_length = key.size(2) - sizes[index]
+            window = call.window if call.window and call.window < prompt_length + max(block.lengths) else None
+            query, mask = queries[index], None
+            if window is None and (block.prompt is None or sizes[index] > BLOCK_TOKENS):
+                # One plain sequence. Repeating the prompt's queries makes it square, as the causal kernels need.
+                query = torch.cat([queries[i] for i in seen], dim=2)
+            else:
+                mask = block.mask(prompt_length, window, like=query)
+            output = F.scaled_dot_product_attention(
+                query, key, value, attn_mask=mask, is_causal=mask is None, dropout_p=call.dropout, scale=call.scale
+            )
+            outputs.append(output[:, :, -sizes[index] :].transpose(1, 2))
+        return torch.cat(outputs, dim=1)

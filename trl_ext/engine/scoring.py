@@ -1,0 +1,105 @@
+"""One forward pass: rollouts in, the log-probs and entropies of their trained tokens out."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator
+from accelerate.utils import is_peft_model
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from trl_ext.engine.attention import custom_attention
+from trl_ext.engine.packing import Pack
+from trl_ext.rollout import Rollout
+
+_NO_LABEL = -100
+
+FILLER = Rollout((0,), torch.tensor([0]), torch.tensor([False]), reward=0.0)
+"""Trains nothing. A process with no rows forwards it to keep in step with the others."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    """`[rollouts, longest completion]`, with 0 on every token that is not trained."""
+
+    logps: Tensor
+    entropies: Tensor | None
+    aux_loss: Tensor | None
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Runs models that have TRL's chunked LM head, on packed or on right-padded rows."""
+
+    accelerator: Accelerator
+    packed: bool
+
+    def attention(self, model: nn.Module) -> AbstractContextManager[None]:
+        """The context that `score`, and the backward pass after it, must run in."""
+        return custom_attention(self._causal_lm(model)) if self.packed else nullcontext()
+
+    def score(self, model: nn.Module, rollouts: Sequence[Rollout], aux_loss: bool = False) -> Scores:
+        device = self.accelerator.device
+        inputs, outputs = _packed_inputs(rollouts, device) if self.packed else _padded_inputs(rollouts, device)
+        positions = torch.cat(
+            [at[: r.trained_length][r.action_mask[: r.trained_length]] for at, r in zip(outputs, rollouts, strict=True)]
+        )
+        labels = torch.cat([r.completion_ids[r.action_mask] for r in rollouts]).long()
+        if not len(labels):
+            # The head still runs, so that every parameter gets a zero gradient and not none.
+            positions, labels = torch.tensor([0]), torch.tensor([_NO_LABEL])
+        elif supports := [r.support_ids[r.action_mask] for r in rollouts if r.support_ids is not None]:
+            width = max(ids.size(1) for ids in supports)
+            padded = [F.pad(ids, (0, width - ids.size(1)), value=-1) for ids in supports]
+            inputs["support_ids"] = torch.cat(padded)[None].to(device, torch.long)
+        if aux_loss:
+            inputs["output_router_logits"] = True
+
+        backbone = self._causal_lm(model).base_model
+        with _keep_positions(backbone, positions, inputs["input_ids"].size(1)), self.accelerator.autocast():
+            result = model(**inputs, shift_labels=labels[None].to(device), fused_lm_head=True)
+
+        trained = pad_sequence([r.action_mask for r in rollouts], batch_first=True).to(device)
+
+        def as_rows(values: Tensor) -> Tensor:
+            return torch.zeros(trained.shape, device=device).masked_scatter(trained, values.to(device, torch.float32))
+
+        entropies = None if result.entropy is None else as_rows(result.entropy)
+        return Scores(as_rows(result.log_probs), entropies, result.aux_loss)
+
+    def _causal_lm(self, model: nn.Module) -> Any:
+        unwrapped = self.accelerator.unwrap_model(model, keep_torch_compile=False)
+        return unwrapped.get_base_model() if is_peft_model(unwrapped) else unwrapped
+
+
+def _packed_inputs(rollouts: Sequence[Rollout], device: torch.device) -> tuple[dict[str, Any], list[Tensor]]:
+    # The last trained token is only a label, never an input.
+    pack = Pack([(r.prompt_ids, r.completion_ids[: r.trained_length][:-1].tolist()) for r in rollouts])
+    return pack.model_inputs(device), [torch.tensor(positions) for positions in pack.outputs]
+
+
+def _padded_inputs(rollouts: Sequence[Rollout], device: torch.device) -> tuple[dict[str, Any], list[Tensor]]:
+    # Padding on the right leaves positions, windows and recurrent states as they are in the lone row.
+    rows = [torch.tensor([*r.prompt_ids, *r.completion_ids[: r.trained_length].tolist()]) for r in rollouts]
+    input_ids = pad_sequence(rows, batch_first=True)
+    attention_mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+    flat = torch.arange(input_ids.numel()).view_as(input_ids)
+    outputs = [positions[len(r.prompt_ids) - 1 :] for positions, r in zip(flat, rollouts, strict=True)]
+    return {"input_ids": input_ids.to(device), "attention_mask": attention_mask.to(device)}, outputs
+
+
+@contextmanager
+def _keep_positions(backbone: nn.Module, positions: Tensor, width: int) -> Iterator[None]:
+    """Show the LM head only these positions. A hook keeps the call inside the DDP, FSDP or DeepSpeed wrapper."""
+
+    @torch.compiler.disable
+    def keep(_module: nn.Module, _inputs: Any, output: Any) -> None:
+        hidden = output.last_hidden_state[:, -width:]  # prompt tuning puts virtual tokens first
+        output.last_hidden_state = hidden.flatten(0, 1).index_select(0, positions.to(hidden.device))[None]
+
+    with backbone.register_forward_hook(keep):
+        yield

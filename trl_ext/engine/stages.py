@@ -1,0 +1,80 @@
+"""Runs a set of plugins through the stages, in an order that does not depend on how they were listed."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from trl_ext.errors import InputError
+from trl_ext.functional import centred_rewards, reward_std
+from trl_ext.plugin import Plugin, Run
+from trl_ext.rollout import Group, Problem, Rollout
+
+_STD_EPSILON = 1e-4  # TRL's, so that added groups are scaled like generated ones
+
+
+class Stages:
+    def __init__(self, plugins: Iterable[Plugin]) -> None:
+        self.plugins = sorted(plugins, key=lambda plugin: (type(plugin).__name__, type(plugin).__module__))
+        for index, plugin in enumerate(self.plugins):
+            if not isinstance(plugin, Plugin):
+                raise InputError(f"`plugins` takes instances of `trl_ext.Plugin`, such as `ExternalTraces()`: {plugin!r}.")
+            if type(plugin) in map(type, self.plugins[:index]):
+                raise InputError(f"{type(plugin).__name__} is given twice, counting the config's own. Keep one.")
+        for stage in ("propose", "estimate"):
+            if len(self.using(stage)) > 1:
+                raise InputError(f"Only one plugin may `{stage}`, but {self.names(stage)} do. Keep one.")
+
+    def using(self, *stages: str) -> list[Plugin]:
+        """The plugins that override any of these stages."""
+        return [p for p in self.plugins if any(getattr(type(p), s) is not getattr(Plugin, s) for s in stages)]
+
+    def names(self, *stages: str) -> str:
+        return " and ".join(type(plugin).__name__ for plugin in self.using(*stages))
+
+    def setup(self, run: Run) -> None:
+        self._run = run
+        for plugin in self.plugins:
+            plugin.run = run
+            plugin.setup()
+
+    def propose(self, problem: Problem) -> list[list[int]]:
+        supplied = [list(ids) for plugin in self.using("propose") for ids in plugin.propose(problem)]
+        if len(supplied) >= self._run.args.num_generations or not all(supplied):
+            raise ValueError(f"{self.names('propose')} must leave a row to sample, and propose no empty completion.")
+        return supplied
+
+    def prepare(self, generated: list[Group]) -> list[Group]:
+        """From groups with TRL's advantages to the groups to train on."""
+        groups = self._chain("extend", generated)
+        for plugin in self.using("record"):
+            plugin.record(list(generated))
+        groups = self._estimate_changed(groups, generated)
+        for stage in ("estimate", "shape", "select"):
+            groups = self._chain(stage, groups)
+        return groups
+
+    def token_weights(self, rollout: Rollout, logps: Tensor, old_logps: Tensor) -> Sequence[Tensor]:
+        factors = (plugin.reweight(rollout, logps, old_logps) for plugin in self.using("reweight"))
+        return [factor.detach() for factor in factors if factor is not None]
+
+    def _chain(self, stage: str, groups: list[Group]) -> list[Group]:
+        for plugin in self.using(stage):
+            groups = getattr(plugin, stage)(list(groups))
+            if not isinstance(groups, list) or not all(isinstance(group, Group) for group in groups):
+                raise TypeError(f"{type(plugin).__name__}.{stage} must return a list of `Group`.")
+        return groups
+
+    def _estimate_changed(self, groups: list[Group], generated: list[Group]) -> list[Group]:
+        """GRPO's advantages for the groups that TRL has not seen."""
+        untouched = set(generated)
+        changed = [group for group in groups if group not in untouched]
+        if not changed:
+            return groups
+        batch_std = reward_std(torch.cat([group.rewards for group in changed]))
+
+        def estimate(group: Group) -> Group:
+            std = {"group": reward_std(group.rewards), "batch": batch_std}.get(self._run.args.scale_rewards)
+            return group.with_advantages(centred_rewards(group.rewards) / (1 if std is None else std + _STD_EPSILON))
+
+        return [group if group in untouched else estimate(group) for group in groups]

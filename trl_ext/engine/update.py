@@ -1,0 +1,65 @@
+"""The schedule of one generation's update: which rollouts reach the model, in which pass, on which process."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from torch import Tensor
+
+from trl_ext.engine.objective import Objective, moves_gradient
+from trl_ext.engine.planning import Planner
+from trl_ext.rollout import Rollout
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One process's forward and backward pass. Every process has the same number, so collectives match."""
+
+    rollouts: Sequence[Rollout]
+    loss_rows: int = 1
+    """The most rollouts that any process has in this round; TRL gathers metrics by row."""
+    scale: float = 1.0
+    main_tokens: int = 1
+    forwarded_tokens: int = 0
+    """Over all processes."""
+
+
+class Update:
+    def __init__(self, objective: Objective, planner: Planner, has_kl: bool, whole_micro_batches: bool) -> None:
+        """`whole_micro_batches` is for losses with a statistic of the micro-batch, which every row then affects."""
+        self._objective, self.planner, self._whole_micro_batches = objective, planner, whole_micro_batches
+        rollouts = list(objective.micro_batch)
+        self.rollouts = [r for r in rollouts if whole_micro_batches or moves_gradient(r, has_kl)]
+        self.skipped_share = 1 - len(self.rollouts) / max(len(rollouts), 1)
+
+    def fill(
+        self,
+        name: Literal["old_logps", "ref_logps"],
+        wanted: Callable[[Rollout], bool],
+        score: Callable[[Sequence[Rollout]], dict[Rollout, Tensor]],
+    ) -> None:
+        """Set a log-prob field on the wanted rollouts that will be forwarded and lack it."""
+        logps = score([r for r in self.rollouts if wanted(r) and getattr(r, name) is None])
+        places = self._objective.micro_batch
+        for index, rollout in enumerate(self.rollouts):
+            if rollout in logps:
+                fields: dict = {name: logps[rollout]}
+                self.rollouts[index] = replace(rollout, **fields)
+                places[self.rollouts[index]] = places.pop(rollout)
+
+    def passes(self, steps: Collection[int], process: int) -> list[Pass]:
+        """This process's part of the micro-batches of `steps`, which must lie within one optimizer step."""
+        objective = self._objective
+        pools: dict[Hashable, list[Rollout]] = {}
+        for rollout in self.rollouts:
+            if (place := objective.micro_batch[rollout]).step in steps:
+                pools.setdefault(place if self._whole_micro_batches else objective.pool(rollout), []).append(rollout)
+        splits = [[rows] if self._whole_micro_batches else self.planner.split(rows) for rows in pools.values()]
+
+        passes = []
+        for shares in self.planner.deal(rows for split in splits for rows in split):
+            loss_rows = max(map(len, shares))
+            scale = 1.0 if self._whole_micro_batches else objective.scale(shares[process], loss_rows)
+            forwarded = sum(map(self.planner.tokens, shares))
+            passes.append(Pass(shares[process], loss_rows, scale, objective.main_tokens, forwarded))
+        return passes

@@ -1,0 +1,68 @@
+"""The public protocol by which a method joins the trainer."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from trl_ext.rollout import Group, Problem, Rollout
+
+
+@dataclass(frozen=True)
+class Run:
+    """What the trainer lends its plugins."""
+
+    args: Any
+    """The trainer's `GRPOConfig`."""
+    tokenizer: Any
+    stop_token_ids: tuple[int, ...]
+    """Every token that ends a completion, the one that should close a supplied reply first."""
+    context_length: int | None
+    problems: Callable[[], Iterator[Problem]]
+    """Iterates over the training set, or over the first rows of a streamed one."""
+    log: Callable[[str, float], None]
+    """Adds a value to a metric, which is averaged between logging steps."""
+    rng: random.Random
+    """Seeded alike on every process."""
+
+
+class Plugin:
+    """A method. Override the stages that it takes part in; they run in the order below, in training only.
+
+    Every process runs every plugin on the whole generation batch, so plugins need no communication, and must draw
+    random numbers from `self.run.rng` only.
+    """
+
+    run: Run
+
+    def setup(self) -> None:
+        """Check the settings and data in `self.run`. Called once, as the trainer is built."""
+
+    def propose(self, problem: Problem) -> Sequence[Sequence[int]]:
+        """Completions, as token ids, that take the place of the group's first samples. One plugin at most."""
+        return ()
+
+    def extend(self, groups: list[Group]) -> list[Group]:
+        """Add rollouts or groups to the rewarded batch. New and changed groups get new advantages."""
+        return groups
+
+    def record(self, groups: list[Group]) -> None:
+        """Look at the groups as they were generated, without additions or filtering."""
+
+    def estimate(self, groups: list[Group]) -> list[Group]:
+        """Set the advantages, in place of GRPO's. One plugin at most."""
+        return groups
+
+    def shape(self, groups: list[Group]) -> list[Group]:
+        """Adjust the advantages."""
+        return groups
+
+    def select(self, groups: list[Group]) -> list[Group]:
+        """Drop groups. The loss is averaged over those that remain."""
+        return groups
+
+    def reweight(self, rollout: Rollout, logps: Tensor, old_logps: Tensor) -> Tensor | None:
+        """Factors for the advantage of each completion token, from its detached log-probs; `None` for no change."""
+        return None

@@ -1,0 +1,49 @@
+"""Finds the final answer in a reply."""
+
+import re
+
+_BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_UNBRACED = re.compile(r"[^\s${}]+")
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+_MARKED_LINE = re.compile(r"^(?:####|A:)[ \t]*(\S.*)$", re.MULTILINE)
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n")
+
+
+def boxed_answers(text: str) -> list[str]:
+    r"""The contents of each complete, outermost `\boxed{...}`."""
+    answers, position = [], 0
+    while box := _BOX.search(text, position):
+        position = box.end()
+        if not text.startswith("{", position):
+            answers += _UNBRACED.findall(text, position, position + 100)[:1]  # MATH has a few like `\boxed 2`
+            continue
+        depth = 0
+        for brace in _BRACE.finditer(text, position):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if depth == 0:
+                answers.append(text[position + 1 : brace.start()])
+                position = brace.end()
+                break
+        else:
+            break
+    return answers
+
+
+def visible_reply(text: str) -> str:
+    """What follows the reasoning. Reasoning that never closes has given no answer."""
+    return text.rpartition("</think>")[2].partition("<think>")[0]
+
+
+def marked_answers(reply: str) -> list[str]:
+    """The answers that a reply marks as such, by the most explicit marker that it uses."""
+    tagged = _TAGGED.findall(reply)
+    if boxed := boxed_answers("\n".join(tagged) or reply):
+        return boxed
+    # `####` also opens Markdown headings, so it marks an answer on the last line only.
+    return tagged or _MARKED_LINE.findall(reply.rstrip().rpartition("\n")[2])
+
+
+def closing_sentence(reply: str) -> str:
+    """The last sentence with a digit or mathematics in it."""
+    return next((s for s in reversed(_SENTENCE_END.split(reply)) if re.search(r"\d|\$|\\[(\[]", s)), "")

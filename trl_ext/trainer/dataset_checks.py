@@ -1,0 +1,96 @@
+"""Finds unusable rows before training starts."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+from datasets import IterableDataset
+from torch import nn
+
+from trl_ext.errors import InputError, suggest
+
+STREAMED_ROWS_CHECKED = 1000
+_TEMPLATE_TOKENS_PER_MESSAGE = 32
+_REWARD_ARGUMENTS = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
+
+Tokenize = Callable[[Any], Sequence[int]]
+
+
+def rows_of(dataset: Any) -> Iterator[dict[str, Any]]:
+    return islice(dataset, STREAMED_ROWS_CHECKED if isinstance(dataset, IterableDataset) else None)
+
+
+def first_row(dataset: Any, name: str) -> dict[str, Any]:
+    for row in dataset:
+        return row
+    raise InputError(f"The {name} has no rows.")
+
+
+def check_columns(row: Mapping[str, Any], name: str, reward_funcs: Mapping[str, Any]) -> None:
+    """`row` has the columns that the trainer will see."""
+    if "prompt" not in row:
+        raise InputError(
+            f"The {name} has no `prompt` column, only {', '.join(row)}. Rename the one that holds the prompts, or "
+            "load the data with `trl_ext.data.load_problems`."
+        )
+    for function_name, function in reward_funcs.items():
+        if isinstance(function, nn.Module):
+            continue
+        for column, parameter in inspect.signature(function).parameters.items():
+            named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+            if named and parameter.default is parameter.empty and column not in {*row, *_REWARD_ARGUMENTS}:
+                raise InputError(
+                    f"The reward function `{function_name}` needs a column `{column}`, but the {name} gives it only "
+                    f"{', '.join(row)}. Add or rename that column.{suggest(column, row)}"
+                )
+
+
+def check_prompts(dataset: Any, name: str, tokenize: Tokenize, context_length: int | None) -> None:
+    template_tokens = None
+    for index, row in enumerate(rows_of(dataset.select_columns("prompt"))):
+        where = f"Row {index} of the {name}"
+        texts = prompt_texts(row["prompt"], where)
+        if template_tokens is None:
+            template_tokens = len(tokenize(row["prompt"]))
+        # Tokenizing a large dataset takes minutes. A token has a byte at least, so most rows plainly fit.
+        at_most = template_tokens + sum(len(text.encode()) + _TEMPLATE_TOKENS_PER_MESSAGE for text in texts)
+        if context_length is not None and at_most >= context_length:
+            check_prompt_length(tokenize(row["prompt"]), where, context_length)
+
+
+def prompt_texts(prompt: Any, where: str) -> list[str]:
+    """The text of each message. Refuses a prompt that is empty or not text."""
+    if prompt is None or isinstance(prompt, str):
+        texts = [prompt or ""]
+    elif isinstance(prompt, list) and all(isinstance(message, dict) and "role" in message for message in prompt):
+        texts = [_content_text(message.get("content"), where) for message in prompt if message["role"] != "system"]
+        if any(text.strip() for text in texts) or len(texts) == 0:
+            texts = [_content_text(message.get("content"), where) for message in prompt]
+    else:
+        raise InputError(f"{where} has a prompt that is neither a string nor a list of messages: {prompt!r:.80}")
+    if not any(text.strip() for text in texts):
+        raise InputError(f"{where} has an empty prompt. Fill it in or remove the row.")
+    return texts
+
+
+def check_prompt_length(prompt_ids: Sequence[int], where: str, context_length: int | None) -> None:
+    if not prompt_ids:
+        raise InputError(f"{where} has an empty prompt. Fill it in or remove the row.")
+    if context_length is not None and len(prompt_ids) >= context_length:
+        raise InputError(
+            f"{where} has a prompt of {len(prompt_ids)} tokens, which leaves no room for a reply in the model's "
+            f"context of {context_length}. Shorten it or remove the row."
+        )
+
+
+def refuse_images(where: str) -> None:
+    raise InputError(f"{where} has images, and trl-ext trains on text only. Use `trl.GRPOTrainer` for images.")
+
+
+def _content_text(content: Any, where: str) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    if any(part.get("type") == "image" for part in content):
+        refuse_images(where)
+    return "".join(part.get("text") or "" for part in content)

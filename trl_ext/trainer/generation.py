@@ -1,0 +1,220 @@
+"""The first half of a step: TRL generates and rewards a batch, and we read it as groups of rollouts."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import trl
+from accelerate.utils import gather_object
+from torch import Tensor
+from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
+from trl.data_utils import is_conversational
+
+from trl_ext.engine.decoder import Decoder
+from trl_ext.engine.loss_inputs import to_rollouts
+from trl_ext.engine.sampling import Sampler
+from trl_ext.engine.stages import Stages
+from trl_ext.engine.support import context_length
+from trl_ext.errors import InputError
+from trl_ext.rollout import Group, Problem, Source
+from trl_ext.trainer import dataset_checks, settings
+from trl_ext.trainer.metrics import StepMeter, own_sample_metrics
+
+logger = logging.getLogger("trl_ext")
+
+_LARGEST_REWARD = 1e18  # TRL squares rewards in float32
+
+
+@dataclass
+class _Round:
+    """What TRL's steps produce on this process but do not return."""
+
+    rows: list[dict[str, Any]]
+    supplied: dict[int, list[int]] = field(default_factory=dict)
+    problems: list[Problem] | None = None
+    lengths: list[int] = field(default_factory=list)
+    rewards_per_function: Tensor = field(default_factory=lambda: torch.empty(0))
+    decoded: bool = False
+    entropies: list[float] = field(default_factory=list)
+
+
+class GeneratingTrainer(trl.GRPOTrainer):
+    """Leaves each generation batch, gathered from all processes, in `_groups`."""
+
+    _stages: Stages
+    _groups: list[Group]
+    _is_generating = False
+
+    def _set_up_generation(self) -> None:
+        self._context_length = context_length(self.model)
+        self._meter = StepMeter(self._log_value, self.accelerator.device)
+        self.add_callback(self._meter)
+        self._check_dataset(self.train_dataset, "training set")
+        named = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"": self.eval_dataset}
+        for name, dataset in named.items():
+            if dataset is not None:
+                self._check_dataset(dataset, f"evaluation set {name}".strip())
+        self._said: set[str] = set()
+        self._sampled_entropy: dict[str, float] = {}
+        """By mode: the mean over every token of the latest batch, when our decoder drew them."""
+
+    @property
+    def _mode(self) -> str:
+        return "train" if self.model.training else "eval"
+
+    def _log_value(self, name: str, value: float) -> None:
+        self._metrics[self._mode][name].append(float(value))
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said and self.accelerator.is_main_process:
+            logger.warning(message)
+        self._said.add(message)
+
+    def _check_dataset(self, dataset: Any, name: str) -> None:
+        row = dataset_checks.first_row(dataset, name)
+        if row.get("image") is not None or row.get("images"):
+            dataset_checks.refuse_images(f"The {name}")
+        # These two build the prompts, and may give the reward functions further arguments.
+        if self.rollout_func is None and self.environment_factories is None:
+            functions = dict(zip(self.reward_func_names, self.reward_funcs, strict=True))
+            dataset_checks.check_columns(self._visible_columns(row), name, functions)
+            dataset_checks.check_prompts(dataset, name, self._tokenize_prompt, self._context_length)
+
+    def _visible_columns(self, row: dict[str, Any]) -> dict[str, Any]:
+        return {"prompt": row["prompt"]} if self.args.remove_unused_columns and "prompt" in row else row
+
+    def _tokenize_prompt(self, prompt: Any) -> list[int]:
+        return self._tokenize_prompts([prompt])[0][0]
+
+    def _training_problems(self) -> Iterator[Problem]:
+        for row in dataset_checks.rows_of(self.train_dataset):
+            yield Problem(self._visible_columns(row), tuple(self._tokenize_prompt(row["prompt"])))
+
+    def _stop_token_ids(self) -> tuple[int, ...]:
+        closing = None
+        if is_conversational(next(iter(self.train_dataset))):
+            closing = get_chat_template_end_of_turn_token_id(self.processing_class, self.chat_template)
+        candidates = (closing, self._tokenizer.eos_token_id, *self.eos_token_ids)
+        return tuple(dict.fromkeys(token for token in candidates if token is not None))
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+        self._round = round_ = _Round([dict(row) for row in inputs])
+        self._is_generating = True
+        try:
+            batch = super()._generate_and_score_completions(inputs)
+        finally:
+            self._is_generating = False
+        if "images" in batch:
+            dataset_checks.refuse_images("A row")
+
+        per_function = round_.rewards_per_function
+        rewards = (per_function * self.reward_weights).nansum(dim=1)
+        rewards[per_function.isnan().all(dim=1)] = torch.nan
+        first = self.accelerator.process_index * len(inputs)
+        sources = [Source.EXTERNAL if row in round_.supplied else Source.POLICY for row in range(len(inputs))]
+        local = to_rollouts(batch, round_.lengths, rewards[first:].tolist(), sources, logps_are_old=round_.decoded)
+        rollouts = gather_object(local)
+        problems = round_.problems or self._gather_problems([rollout.prompt_ids for rollout in local])
+        size = len(rollouts) // len(problems)
+        self._groups = [Group(p, tuple(rollouts[i * size : (i + 1) * size])) for i, p in enumerate(problems)]
+
+        if any(rollout.source is Source.EXTERNAL for rollout in rollouts):
+            stop_ids = [*self.eos_token_ids, self._tokenizer.pad_token_id]
+            corrected = own_sample_metrics(rollouts, per_function, self.reward_func_names, stop_ids)
+            for name, _ in corrected:
+                self._metrics[self._mode][name].pop()
+            for name, value in corrected:
+                self._log_value(name, value)
+        # Lengths are logged for sampled tokens only: no supplied rows and no tool results.
+        mean_length = self._metrics[self._mode]["completions/mean_length"][-1]
+        num_sampled = sum(rollout.source is Source.POLICY for rollout in rollouts)
+        self._meter.totals["tokens/generated"] += round(mean_length * num_sampled)
+        entropy_sums, counts = zip(*gather_object([(sum(round_.entropies), len(round_.entropies))]), strict=True)
+        self._sampled_entropy.pop(self._mode, None)
+        if sum(counts):
+            self._sampled_entropy[self._mode] = sum(entropy_sums) / sum(counts)
+
+        # TRL shuffles and splits these into micro-batches; the row numbers then show where each row went.
+        rows = torch.arange(first, first + len(inputs))
+        return {"completion_ids": batch["completion_ids"], "completion_mask": batch["completion_mask"], "row": rows}
+
+    def _gather_problems(self, prompt_ids: Sequence[Sequence[int]]) -> list[Problem]:
+        """One for each group of the whole batch, from the process that holds the group's first row."""
+        size = self.num_generations if self.model.training else self.num_generations_eval
+        first = self.accelerator.process_index * len(prompt_ids)
+        leaders = range(-first % size, len(prompt_ids), size)
+        rows = self._round.rows
+        return gather_object([Problem(rows[i] if self._stages.plugins else {}, tuple(prompt_ids[i])) for i in leaders])
+
+    def _generate(self, prompts: list[Any]) -> Any:
+        with self._meter.phase("generate"):
+            return super()._generate(prompts)
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, num_generations: int) -> Any:
+        if images is not None:
+            dataset_checks.refuse_images("A row")
+        for ids in prompt_ids:  # a streamed dataset cannot be checked whole in advance
+            dataset_checks.check_prompt_length(ids, "A row", self._context_length)
+        if not (self.model.training and self._stages.using("propose")):
+            return self._sample(prompt_ids, num_generations)
+
+        self._round.problems = self._gather_problems(prompt_ids)
+        first = self.accelerator.process_index * len(prompt_ids)
+        for index, problem in enumerate(self._round.problems):
+            for row, ids in enumerate(self._stages.propose(problem), start=index * num_generations - first):
+                if 0 <= row < len(prompt_ids):
+                    self._round.supplied[row] = ids
+        supplied = self._round.supplied
+
+        # One request a row: asked for whole groups, a vLLM server would take every G-th prompt.
+        completions, logps, _ = self._sample([ids for row, ids in enumerate(prompt_ids) if row not in supplied], 1)
+        for row, ids in supplied.items():
+            completions.insert(row, ids)
+            if logps is not None:
+                logps.insert(row, [torch.nan] * len(ids))
+        return completions, logps, None
+
+    def _sample(self, prompt_ids: list[list[int]], num_generations: int) -> Any:
+        """Completions, their log-probs and vLLM's sampling mask, as TRL's `_generate_single_turn` returns them."""
+        decoder = None if self.use_vllm else self._decoder()
+        self._round.decoded = decoder is not None and self.rollout_func is None
+        if not prompt_ids and not self.use_vllm:
+            return [], None, None
+        if decoder is None:
+            return super()._generate_single_turn(prompt_ids, None, num_generations)
+
+        if max(map(len, prompt_ids)) + decoder.max_new_tokens > (self._context_length or torch.inf):
+            self._say_once(
+                f"Some completions will stop at the model's context of {self._context_length} tokens, short of "
+                "`max_completion_length`."
+            )
+        # One autocast region for the whole loop, so that each weight is cast once.
+        with self.accelerator.autocast():
+            samples = decoder.generate(self.accelerator.unwrap_model(self.model, keep_torch_compile=False), prompt_ids)
+        self._round.entropies += [entropy for sample in samples for entropy in sample.entropies]
+        return [sample.token_ids for sample in samples], [sample.logps for sample in samples], None
+
+    def _decoder(self) -> Decoder | None:
+        """Built for each batch, since callbacks may change the generation config."""
+        if reason := settings.stock_generation_reason(self):
+            self._say_once(f"Generating with TRL's loop, not the fast decoder: {reason}.")
+            return None
+        config = settings.resolved_generation_config(self)
+        sampler = Sampler.from_config(config, scoring_temperature=self.temperature)
+        return Decoder(sampler, frozenset(self.eos_token_ids), config.max_new_tokens)
+
+    def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Tensor:
+        with self._meter.phase("reward"):
+            rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
+        self._round.rewards_per_function = rewards.cpu()
+        self._round.lengths = [len(ids) for ids in completion_ids_list]
+        if overflows := (rewards.abs() > _LARGEST_REWARD).nonzero().tolist():
+            row, function = overflows[0]
+            raise InputError(
+                f"The reward function `{self.reward_func_names[function]}` returned {rewards[row, function]:g} for row "
+                f"{row} of the batch, whose prompt is {gather_object(prompts)[row]!r:.200}. Return a number within "
+                f"±{_LARGEST_REWARD:g}, or `None` to leave the row out."
+            )
+        return rewards
