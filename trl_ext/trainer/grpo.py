@@ -12,7 +12,7 @@ import trl
 from accelerate.utils import gather_object
 from datasets import Dataset
 from torch import Tensor, nn
-from trl.trainer.utils import use_adapter
+from trl.trainer import utils as trl_utils
 
 from trl_ext.engine.loss_inputs import to_loss_inputs
 from trl_ext.engine.objective import AVERAGE_BY_LOSS_TYPE, MicroBatch, Objective
@@ -25,6 +25,9 @@ from trl_ext.plugin import Plugin, Run
 from trl_ext.rollout import MAIN_TERM, Rollout, Source
 from trl_ext.trainer import dataset_checks, settings
 from trl_ext.trainer.generation import GeneratingTrainer
+
+# TRL's LM head takes 32,768 vocabulary entries at a time. That suits a GPU; a CPU is faster when they fit its cache.
+_CPU_HEAD_TILE = 512
 
 
 class GRPOTrainer(GeneratingTrainer):
@@ -104,7 +107,7 @@ class GRPOTrainer(GeneratingTrainer):
             self.optimizer.train()
         passes = self._due_passes(inputs)
         loss = torch.zeros((), device=self.args.device)
-        with self._meter.phase("update"), self._scorer.attention(model):
+        with self._meter.phase("update"), self._our_forward(model):
             for index, next_pass in enumerate(passes, start=1):
                 with self._deferred_sync(model) if index < len(passes) else nullcontext():
                     # TRL's own `training_step` would count each pass as a micro-step.
@@ -132,6 +135,18 @@ class GRPOTrainer(GeneratingTrainer):
         return passes or ([Pass([])] if syncs else [])
 
     @contextmanager
+    def _our_forward(self, model: nn.Module) -> Iterator[None]:
+        """Goes around each use of the scorer, and the backward pass after it."""
+        head_tile = trl_utils._CHUNKED_LOGPROB_CHUNK_SIZE
+        if self.accelerator.device.type == "cpu":
+            trl_utils._CHUNKED_LOGPROB_CHUNK_SIZE = _CPU_HEAD_TILE
+        try:
+            with self._scorer.attention(model):
+                yield
+        finally:
+            trl_utils._CHUNKED_LOGPROB_CHUNK_SIZE = head_tile
+
+    @contextmanager
     def _deferred_sync(self, model: nn.Module) -> Iterator[None]:
         """DeepSpeed steps its optimizer in any backward pass that is flagged as syncing."""
         state = self.accelerator.gradient_state
@@ -149,7 +164,7 @@ class GRPOTrainer(GeneratingTrainer):
 
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, None, None]:
         update = self._plan([self._prepare_inputs(inputs)["row"].tolist()])
-        with torch.no_grad(), self.compute_loss_context_manager(), self._scorer.attention(model):
+        with torch.no_grad(), self.compute_loss_context_manager(), self._our_forward(model):
             passes = update.passes({0}, self.accelerator.process_index) or [Pass([])]
             return torch.stack([self.compute_loss(model, {"pass": each}) for each in passes]).sum(), None, None
 
@@ -192,7 +207,7 @@ class GRPOTrainer(GeneratingTrainer):
             yield self.ref_model
             return
         adapted = self.accelerator.unwrap_model(self.model)
-        with use_adapter(adapted, "ref" if "ref" in adapted.peft_config else None):
+        with trl_utils.use_adapter(adapted, "ref" if "ref" in adapted.peft_config else None):
             yield self.model
 
     @torch.no_grad()
@@ -200,7 +215,7 @@ class GRPOTrainer(GeneratingTrainer):
         """Each process scores a share of the rollouts, and all get every result."""
         index = {rollout: position for position, rollout in enumerate(rollouts)}
         results = []
-        with self._meter.phase("score"), self._scorer.attention(model):
+        with self._meter.phase("score"), self._our_forward(model):
             for shares in planner.deal(planner.split(rollouts)):
                 mine = shares[self.accelerator.process_index]
                 logps = self._scorer.score(model, mine or [FILLER]).logps.cpu()
