@@ -64,7 +64,7 @@ def measure(side, workload, options):
         config = trl.GRPOConfig(
             output_dir,
             model_init_kwargs={"dtype": "bfloat16"},
-            activation_checkpointing=False,
+            gradient_checkpointing=False,
             use_cpu=not on_gpu,
             num_generations=GROUP_SIZE,
             per_device_train_batch_size=MICRO_BATCH,
@@ -113,8 +113,9 @@ def main():
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 r = pool.submit(measure, side, workload, options).result()
             results.append(r)
+            spread = f"{min(r['steps']):.1f} to {max(r['steps']):.1f}"
             print(
-                f"| {WORKLOADS[workload]} | {side} | {r['step']:.1f} s ({min(r['steps']):.1f} to {max(r['steps']):.1f}) "
+                f"| {WORKLOADS[workload]} | {side} | {r['step']:.1f} s ({spread}) "
                 f"| {r['generation']:.1f} s | {r['update']:.1f} s | {r['memory']:.1f} GB "
                 f"| {r['prompt']:.0f} + {r['completion']:.0f} |",
                 flush=True,

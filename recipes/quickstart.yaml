@@ -11,7 +11,7 @@ max_steps: 30
 learning_rate: 5.0e-5
 lr_scheduler_type: linear
 warmup_steps: 2
-activation_checkpointing: false
+gradient_checkpointing: false
 
 eval_size: 256
 num_generations_eval: 1

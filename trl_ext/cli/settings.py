@@ -1,10 +1,11 @@
 """Turns a recipe and its overrides into config objects."""
 
 import argparse
-import json
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, NoReturn
+from types import NoneType, UnionType
+from typing import Any, NoReturn, Union, get_args, get_origin, get_type_hints
 
 import trl
 from transformers import HfArgumentParser
@@ -56,16 +57,17 @@ def parse_settings(recipe: Mapping[str, Any], overrides: Sequence[str]) -> Setti
     chosen, flags = method_parser.parse_known_args(overrides)
     require_choice("method", chosen.method, METHODS)
 
-    classes = (DataConfig, EngineConfig, trl.ModelConfig, METHODS[chosen.method])
-    parser = _Parser(classes, prog="trl-ext train RECIPE")
-    types = {setting.name: setting.type for cls in classes for setting in fields(cls) if setting.init}
+    classes: tuple[Any, ...] = (DataConfig, EngineConfig, trl.ModelConfig, METHODS[chosen.method])
+    parser = _Parser(classes, prog="trl-ext train RECIPE", allow_abbrev=False)
+    hints = {name: hint for cls in classes for name, hint in get_type_hints(cls).items()}
+    types = {setting.name: hints[setting.name] for cls in classes for setting in fields(cls) if setting.init}
     recipe_flags = []
     for name, value in recipe.items():
         if name == "method":
             continue
         if name not in types:
             _refuse_unknown(str(name), types)
-        recipe_flags += _as_flags(parser, name, value, str(types[name]))
+        recipe_flags += _as_flags(parser, name, value, types[name])
 
     values, unknown = parser.parse_known_args([*recipe_flags, *flags])
     if unknown:
@@ -75,21 +77,22 @@ def parse_settings(recipe: Mapping[str, Any], overrides: Sequence[str]) -> Setti
         if not chosen_values[name]:
             raise InputError(f"`{name}` is not set. Add it to the recipe, or pass `--{name}`.")
     chosen_values |= hardware_defaults(chosen_values)
+    # Its new name, `activation_checkpointing`, is missing from the older transformers that we support.
+    warnings.filterwarnings("ignore", "`gradient_checkpointing` is deprecated")
     try:
         return Settings(*(cls(**{f.name: chosen_values[f.name] for f in fields(cls) if f.init}) for cls in classes))
     except ValueError as error:
         raise InputError(str(error)) from error
 
 
-def _as_flags(parser: _Parser, name: str, value: Any, annotation: str) -> list[str]:
-    """Recipe values go through the parser as flags do, which checks their types. The rest become its defaults."""
-    kind = {type(None): "None", bool: "bool", dict: "dict", list: "list"}.get(type(value))
-    if kind is None:
-        if "dict" in annotation and "str |" not in annotation and "| str" not in annotation:
-            raise InputError(f"`{name}` must be a mapping, not {value!r}.")
+def _as_flags(parser: _Parser, name: str, value: Any, hint: Any) -> list[str]:
+    """Numbers and words go through the parser as flags do, which checks their types. The rest become its defaults."""
+    if not isinstance(value, NoneType | bool | dict | list):
         return [f"--{name}={value}"]
-    if kind not in annotation:
-        raise InputError(f"`{name}` cannot be {json.dumps(value, default=str)}. Its type is {annotation}.")
+    options = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
+    if type(value) not in [get_origin(option) or option for option in options]:
+        expected = hint.__name__ if isinstance(hint, type) else hint
+        raise InputError(f"`{name}` cannot be {value!r:.80}: its type is {expected}.")
     parser.set_defaults(**{name: value})
     return []
 

@@ -11,7 +11,6 @@ from trl_ext.cli.hardware import warn_of_rounded_updates
 from trl_ext.cli.progress import RewardProgress
 from trl_ext.cli.settings import GENERATED_DATASET, DataConfig, Settings, parse_settings
 from trl_ext.data import load_problems, word_problems
-from trl_ext.data.layouts import with_system_prompt
 from trl_ext.errors import InputError
 from trl_ext.rewards import math_reward
 from trl_ext.trainer import GRPOTrainer
@@ -72,7 +71,7 @@ def _load_datasets(data: DataConfig) -> tuple[Dataset, Dataset | None]:
             return load_problems(name, split=split, config=config, system_prompt=data.system_prompt)
         if config is not None:
             raise InputError(f"`{GENERATED_DATASET}` has no configurations. Remove `dataset_config`.")
-        return word_problems(split=split).map(lambda r: {"prompt": with_system_prompt(r["prompt"], data.system_prompt)})
+        return word_problems(split=split, system_prompt=data.system_prompt)
 
     if data.eval_size is not None and data.eval_size < 0:
         raise InputError(f"`eval_size` is {data.eval_size}, but must be 0 or more.")

@@ -5,6 +5,7 @@ from itertools import product
 
 from datasets import Dataset
 
+from trl_ext.data.layouts import with_system_prompt
 from trl_ext.errors import InputError, require_choice
 
 _PLACES = ("box", "basket", "bag", "shop", "crate", "drawer", "market", "kitchen")
@@ -18,7 +19,9 @@ _KINDS = (
 _VERBS = {"+": "add", "-": "subtract"}
 
 
-def word_problems(size: int = 2000, *, split: str = "train", seed: int = 0) -> Dataset:
+def word_problems(
+    size: int = 2000, *, split: str = "train", seed: int = 0, system_prompt: str | None = None
+) -> Dataset:
     """Distinct problems with `prompt`, `answer` and `trace`. No pair of numbers is in both `train` and `test`."""
     require_choice("split", split, ("train", "test"))
     pairs = [(a, b) for a in range(11, 60) for b in range(2, min(a, 40))]
@@ -34,9 +37,10 @@ def word_problems(size: int = 2000, *, split: str = "train", seed: int = 0) -> D
     for number in random.Random(seed).sample(range(available), size):
         (a, b), ((sign, question), place, things) = pairs[number % len(pairs)], wordings[number // len(pairs)]
         answer = a + b if sign == "+" else a - b
+        message = {"role": "user", "content": question.format(place=place, things=things, a=a, b=b)}
         rows.append(
             {
-                "prompt": [{"role": "user", "content": question.format(place=place, things=things, a=a, b=b)}],
+                "prompt": with_system_prompt([message], system_prompt),
                 "answer": str(answer),
                 "trace": f"We need to {_VERBS[sign]}: {a} {sign} {b} = {answer}. The answer is {answer}.",
             }

@@ -18,7 +18,9 @@ class Stages:
         self.plugins = sorted(plugins, key=lambda plugin: (type(plugin).__name__, type(plugin).__module__))
         for index, plugin in enumerate(self.plugins):
             if not isinstance(plugin, Plugin):
-                raise InputError(f"`plugins` takes instances of `trl_ext.Plugin`, such as `ExternalTraces()`: {plugin!r}.")
+                raise InputError(
+                    f"`plugins` takes instances of `trl_ext.Plugin`, such as `ExternalTraces()`: {plugin!r}."
+                )
             if type(plugin) in map(type, self.plugins[:index]):
                 raise InputError(f"{type(plugin).__name__} is given twice, counting the config's own. Keep one.")
         for stage in ("propose", "estimate"):

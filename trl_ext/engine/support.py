@@ -5,7 +5,6 @@ from typing import Any
 # In these, tokens meet only through transformers' attention interface. The tests check each against its own forward.
 PACKABLE_MODEL_TYPES = (
     "gemma",
-    "gemma2",
     "gemma3_text",
     "gpt2",
     "gpt_neox",
@@ -25,12 +24,12 @@ PACKABLE_MODEL_TYPES = (
 def packing_obstacle(model: Any) -> str | None:
     """Why our attention cannot stand in for this model's, or `None` if it can."""
     config = model.config
+    if getattr(config, "attn_logit_softcapping", None):
+        return "the model soft-caps its attention scores"
     if config.model_type not in PACKABLE_MODEL_TYPES:
         return f"the `{config.model_type}` architecture is not among those verified"
     if not type(config).__module__.startswith("transformers.models."):
         return "the model runs custom code"
-    if getattr(config, "attn_logit_softcapping", None):
-        return "the model soft-caps its attention scores"
     if config._attn_implementation != "sdpa":
         return f"`attn_implementation` is {config._attn_implementation!r}, not 'sdpa'"
     if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):

@@ -13,6 +13,7 @@ from trl_ext.rewards.extraction import closing_sentence, marked_answers, visible
 
 MAX_ANSWER_CHARACTERS = 2000
 _TIME_LIMIT_SECONDS = 5
+_TINY = 1e-3
 _PLAIN_NUMBER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?")
 _WORDS = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}\s")
 _CANDIDATES = re.compile(r"\d\W*\s(?:or|maybe|perhaps)\s\W*\d")
@@ -44,7 +45,17 @@ def _equals(gold: str, candidate: str, is_prose: bool) -> bool:
         return True
     expected = _parse_latex(gold)
     given = math_verify.parse(candidate, parsing_timeout=_time_limit()) if is_prose else _parse_latex(candidate)
-    return math_verify.verify(expected, given, timeout_seconds=_time_limit())
+    return math_verify.verify(expected, given, timeout_seconds=_time_limit()) and not _tiny_and_unequal(expected, given)
+
+
+def _tiny_and_unequal(expected: list[Any], given: list[Any]) -> bool:
+    """math-verify's tolerance is absolute, so it takes all very small numbers for equal."""
+    if not all(getattr(parsed[0], "is_number", False) for parsed in (expected, given)):
+        return False
+    a, b = expected[0].evalf(), given[0].evalf()
+    if not (a.is_Number and b.is_Number) or max(abs(a), abs(b)) >= _TINY:
+        return False
+    return bool(abs(a - b) > _TINY * max(abs(a), abs(b)))
 
 
 @lru_cache(maxsize=4096)

@@ -1,0 +1,39 @@
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and tests run side by side
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(architecture)` is the folder of a small random model."""
+    from tiny_models import save_model
+
+    @cache
+    def build(architecture="llama", **options):
+        return save_model(tmp_path_factory.mktemp(architecture), architecture, **options)
+
+    return build
+
+
+@pytest.fixture(autouse=True)
+def _scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+_SAMPLES = Path(os.environ["TRL_EXT_SAMPLE_DATA"]).resolve() if os.environ.get("TRL_EXT_SAMPLE_DATA") else None
+
+
+@pytest.fixture
+def samples():
+    if _SAMPLES is None:
+        pytest.skip("set TRL_EXT_SAMPLE_DATA to the folder of public sample files")
+    return _SAMPLES

@@ -1,0 +1,131 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import Dataset
+from tiny_models import TEXT, load_model
+
+from trl_ext.cli import main
+from trl_ext.cli.recipe_file import read_recipe
+from trl_ext.cli.settings import parse_settings
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+MINIMAL = "method: rl_plus\nmodel_name_or_path: ./no/such/model\ndataset_name: word_problems\n"
+
+
+@pytest.fixture
+def small(tiny):
+    model = tiny(alphabet=TEXT)
+    return (
+        f"--model_name_or_path {model} --max_steps 2 --max_completion_length 56 --output_dir out --bf16 false".split()
+    )
+
+
+def history():
+    return json.loads(Path("out/trainer_state.json").read_text())["log_history"]
+
+
+def test_import_and_help_load_nothing_heavy():
+    code = (
+        "import sys, trl_ext, trl_ext.cli\n"
+        "try: trl_ext.cli.main(['--help'])\n"
+        "except SystemExit: print({'torch', 'trl', 'transformers', 'datasets'} & set(sys.modules))"
+    )
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "train" in output
+    assert output.endswith("set()\n")
+
+
+@pytest.mark.parametrize("name", ["quickstart", *(f"cpu/{path.stem}" for path in sorted(RECIPES.glob("cpu/*.yaml")))])
+def test_small_recipes_train_evaluate_and_save(name, small, capsys):
+    main(["train", name, *small, "--eval_size", "8"])
+    printed = capsys.readouterr()
+    assert "% before, " in printed.out
+    assert "reward=" in printed.err
+    assert [log["step"] for log in history() if "eval_reward" in log] == [0, 2]
+    assert all(log["tokens/generated"] > 0 for log in history() if "reward" in log)
+    assert load_model("out").dtype == torch.float32
+
+
+def test_the_launch_script_with_lora_on_a_file(small):
+    rows = [{"question": f"What is {n} + 1?", "answer": f"<<{n}+1>>\n#### {n + 1}"} for n in range(20)]
+    Dataset.from_list(rows).to_json("sums.jsonl")
+    flags = [*small, "--dataset_name", "sums.jsonl", "--eval_size", "4", "--use_peft"]
+    subprocess.run([sys.executable, RECIPES / "train.py", RECIPES / "cpu/rl_plus.yaml", *flags], check=True)
+    assert all(log["grad_norm"] > 0 and log["traces/reward"] == 1 for log in history() if "reward" in log)
+    assert Path("out/adapter_model.safetensors").exists()
+
+
+def test_the_paper_recipe_steps_on_its_layout(small):
+    row = {
+        "prompt": [{"role": "system", "content": "Think."}, {"role": "user", "content": "1 + 1?"}],
+        "target": [{"role": "assistant", "content": "<think>\nhm</think>\\boxed{2}"}],
+        "reward_model": {"ground_truth": "2"},
+    }
+    Dataset.from_list([row] * 4).to_parquet("luffy.parquet")
+    flags = ["--use_vllm", "false", "--generation_batch_size", "32", "--gradient_accumulation_steps", "8"]
+    main(["train", "paper/rl_plus", *small, "--dataset_name", "luffy.parquet", *flags])
+    assert [log["grad_norm"] > 0 for log in history() if "grad_norm" in log] == [True, True]
+
+
+@pytest.mark.parametrize("path", sorted(RECIPES.rglob("*.yaml")), ids=lambda path: path.stem)
+def test_no_recipe_keeps_narrow_weights(path):
+    assert parse_settings(read_recipe(str(path)), []).model.dtype == "float32"
+
+
+def test_values_as_people_write_them():
+    text = (
+        MINIMAL + "learning_rate: 1e-6\nsave_strategy: no\nlora_target_modules: [a, b]\ngeneration_kwargs: {top_k: 3}\n"
+    )
+    Path("r.yaml").write_bytes((text + "max_steps: 5\nshuffle_dataset: true").replace("\n", "\r\n").encode("utf-8-sig"))
+    settings = parse_settings(read_recipe("r.yaml"), ["--max_steps", "7", "--shuffle_dataset", "false"])
+    args = settings.training
+    assert (args.learning_rate, args.save_strategy, args.max_steps, args.shuffle_dataset) == (1e-6, "no", 7, False)
+    assert (settings.model.lora_target_modules, args.generation_kwargs) == (["a", "b"], {"top_k": 3})
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        (MINIMAL + "learning_rat: 1", [], "Unknown setting `learning_rat`. Did you mean `learning_rate`?"),
+        (MINIMAL, ["--max_step", "2"], "Unknown setting `max_step`. Did you mean `max_steps`?"),
+        (MINIMAL + "trace_column: t", ["--method", "grpo"], "`trace_column` is a setting of `method: rl_plus`"),
+        (MINIMAL, ["--method", "ppo"], "`method` is 'ppo', but must be one of"),
+        (MINIMAL + "max_steps: many", [], "max_steps"),
+        (MINIMAL + "max_steps: [1]", [], "`max_steps` cannot be [1]"),
+        (MINIMAL + "method: grpo", [], "duplicate key"),
+        (MINIMAL + "num_generations: 3", [], "must be divisible by `num_generations`"),
+        (MINIMAL, [], "Cannot load the model './no/such/model'"),
+        (MINIMAL, ["--dataset_name", "absent.jsonl"], "There is no file absent.jsonl"),
+        (MINIMAL + "eval_strategy: epoch", [], "nothing to evaluate on"),
+        ("method: grpo", [], "`model_name_or_path` is not set"),
+        ("- a list", [], "must hold `field: value` lines"),
+    ],
+)
+def test_faults_end_in_a_message(text, flags, message):
+    Path("r.yaml").write_text(text)
+    with pytest.raises(SystemExit) as stop:
+        main(["train", "r.yaml", *flags])
+    assert message in str(stop.value)
+
+
+def test_an_unknown_recipe_lists_the_packaged_ones():
+    with pytest.raises(SystemExit, match=r"There is no recipe fast.*cpu/grpo.*quickstart"):
+        main(["train", "fast"])
+
+
+def test_narrow_weights_at_a_low_rate_bring_a_warning(small, caplog):
+    main(["train", "cpu/grpo", *small, "--dtype", "bfloat16", "--learning_rate", "1e-6", "--eval_size", "0"])
+    assert "round away most updates" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_real_model_steps_on_gsm8k(samples, caplog):
+    flags = ["--max_completion_length", "160", "--max_steps", "2", "--eval_size", "0", "--output_dir", "out"]
+    main(["train", str(RECIPES / "cpu/rl_plus.yaml"), "--dataset_name", str(samples / "gsm8k_train.jsonl"), *flags])
+    assert [0 < log["grad_norm"] < float("inf") for log in history() if "grad_norm" in log] == [True, True]
+    assert "padded path" not in caplog.text
+    assert "TRL's loop" not in caplog.text

@@ -1,0 +1,152 @@
+from collections import Counter
+from itertools import product
+
+import pytest
+import torch
+import trl
+from formula import token_logps
+from harness import Row, problems, train
+from hypothesis import given
+from hypothesis import strategies as st
+from peft import LoraConfig
+from tiny_models import EOS, load_model
+
+from trl_ext.engine import decoder, kv_cache
+from trl_ext.engine.decoder import Decoder
+from trl_ext.engine.sampling import Sampler
+from trl_ext.engine.support import PACKABLE_MODEL_TYPES
+
+
+def assert_greedy_equals_generate(model, prompts, stop_ids, limit):
+    samples = Decoder(Sampler(scoring_temperature=0.7, greedy=True), frozenset(stop_ids), limit).generate(
+        model, prompts
+    )
+    for prompt, sample in zip(prompts, samples, strict=True):
+        ids = torch.tensor([prompt])
+        options = {"do_sample": False, "max_new_tokens": limit, "eos_token_id": stop_ids}
+        expected = model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
+        assert sample.token_ids == expected
+        logps = token_logps(model, Row(prompt, expected, 0.0, {}), 0.7)
+        torch.testing.assert_close(torch.tensor(sample.logps), logps.detach(), atol=1e-4, rtol=1e-4)
+    return samples
+
+
+@pytest.mark.parametrize("architecture", PACKABLE_MODEL_TYPES)
+def test_greedy_equals_generate(tiny, architecture, monkeypatch):
+    monkeypatch.setattr(kv_cache, "GROWTH_COLUMNS", 3)
+    monkeypatch.setattr(decoder, "PREFILL_TOKENS", 12)
+    generator = torch.Generator().manual_seed(0)
+    prompts = [torch.randint(2, 17, (n,), generator=generator).tolist() for n in (3, 14, 1, 7, 9, 2, 5, 11, 4, 6)]
+    samples = assert_greedy_equals_generate(load_model(tiny(architecture)), prompts + prompts[:2], [EOS, 6, 9, 12], 14)
+    assert len({len(sample.token_ids) for sample in samples}) > 1, "rows must leave at different times"
+
+
+@given(prompts=st.lists(st.lists(st.integers(2, 16), min_size=1, max_size=9), min_size=1, max_size=4))
+def test_any_batch_of_prompts(tiny, prompts):
+    assert_greedy_equals_generate(load_model(tiny("qwen2")), prompts, [EOS, 6], 6)
+
+
+@pytest.mark.slow
+def test_greedy_equals_generate_on_a_real_model():
+    from transformers import AutoTokenizer
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    chats = [[{"role": "user", "content": text}] for text in ("Hi", "What is 12 + 30?", "Name a large French city.")]
+    prompts = AutoTokenizer.from_pretrained(name).apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    assert_greedy_equals_generate(load_model(name), prompts, [2], 32)
+
+
+def test_greedy_training_samples_what_stock_does(tiny):
+    options = {"generation_kwargs": {"do_sample": False}}
+    options["peft_config"] = LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    stock, ours = train(tiny(), trainer_class=trl.GRPOTrainer, **options), train(tiny(), **options)
+    assert [row.completion for row in ours.batches[0]] == [row.completion for row in stock.batches[0]]
+
+
+def exact_distribution(model, tokens, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    probs = (model(torch.tensor([tokens])).logits[0, -1].double() / temperature).softmax(-1).tolist()
+    ranked = sorted(enumerate(probs), key=lambda item: -item[1])[: top_k or None]
+    total, mass, kept = sum(p for _, p in ranked), 0.0, {}
+    for token, p in ranked:
+        if mass < top_p * total and p >= min_p * ranked[0][1]:
+            kept[token] = p
+        mass += p
+    return {token: p / sum(kept.values()) for token, p in kept.items()}
+
+
+def chi_square_p_value(counts, probabilities):
+    total = sum(counts.values())
+    assert set(counts) <= set(probabilities), "an impossible outcome was drawn"
+    cells = [(counts[key], total * p) for key, p in probabilities.items() if total * p >= 5]
+    rest = (total - sum(seen for seen, _ in cells), total - sum(expected for _, expected in cells))
+    cells += [rest] if rest[1] > 1e-3 else []
+    statistic = sum((seen - expected) ** 2 / expected for seen, expected in cells)
+    return float(torch.special.gammaincc(torch.tensor((len(cells) - 1) / 2), torch.tensor(statistic / 2)))
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [{"temperature": 1.0}, {"temperature": 0.6, "top_k": 5}, {"temperature": 1.4, "top_p": 0.8, "min_p": 0.3}],
+    ids=str,
+)
+def test_training_samples_the_exact_distribution(tiny, sampling):
+    size = {"num_generations": 4000, "per_device_train_batch_size": 4000, "gradient_accumulation_steps": 2}
+    result = train(tiny(), dataset=problems().take(2), score=lambda *_: 0, max_completion_length=2, **size, **sampling)
+    model = load_model(tiny())
+    for rows in (result.batches[0][:4000], result.batches[0][4000:]):
+
+        def sequences(prompt=rows[0].prompt, **changes):
+            joint = {}
+            for first, p in exact_distribution(model, prompt, **sampling | changes).items():
+                seconds = exact_distribution(model, [*prompt, first], **sampling | changes)
+                joint |= {(EOS,): p} if first == EOS else {(first, second): p * q for second, q in seconds.items()}
+            return joint
+
+        counts = Counter(tuple(row.completion) for row in rows)
+        assert chi_square_p_value(counts, sequences()) > 1e-3
+        assert chi_square_p_value(counts, sequences(temperature=sampling["temperature"] * 1.3)) < 1e-3
+
+
+def test_draws_across_vocabulary_blocks():
+    torch.manual_seed(0)
+    probabilities = {a + b: 0.0 for a, b in product((0, 255, 511), (0, 1, 88))}
+    probabilities = {token: (rank + 1) / 45 for rank, token in enumerate(probabilities)}
+    logits = torch.full((600,), -torch.inf)
+    logits[list(probabilities)] = torch.tensor(list(probabilities.values())).log()
+    tokens, _, entropies = Sampler()(logits.expand(20000, -1))
+    assert chi_square_p_value(Counter(tokens.tolist()), probabilities) > 1e-3
+    assert entropies.isfinite().all()
+
+
+def test_prompts_are_prefilled_once_and_finished_rows_leave(tiny):
+    torch.manual_seed(0)
+    model, sizes = load_model(tiny()), []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel()))
+    samples = Decoder(Sampler(), frozenset([EOS, 5]), 30).generate(model, [[4, 5, 6]] * 8 + [[7] * 10] * 8)
+    lengths = [len(sample.token_ids) for sample in samples]
+    assert sizes == [13] + [sum(length > step for length in lengths) for step in range(1, max(lengths))]
+
+
+def test_dropout_is_off_while_sampling_and_back_after(tiny):
+    model = load_model(tiny("gpt2", resid_pdrop=0.5, attn_pdrop=0.5))
+    greedy = Decoder(Sampler(greedy=True), frozenset([EOS]), 8)
+    assert greedy.generate(model.eval(), [[4, 5, 6]]) == greedy.generate(model.train(), [[4, 5, 6]])
+    assert all(module.training for module in model.modules())
+
+
+def test_completions_stop_at_the_context(tiny, caplog):
+    result = train(tiny("gpt2", context=16))
+    assert max(len(row.prompt + row.completion) for row in result.batches[0]) == 16
+    assert "context of 16 tokens" in caplog.text
+
+
+def test_unimplemented_settings_are_left_to_trl(tiny, caplog):
+    result = train(tiny(), generation_kwargs={"min_new_tokens": 10})
+    assert {len(row.completion) for row in result.batches[0]} == {10}
+    assert "does not implement `min_new_tokens`" in caplog.text
+
+
+def test_the_models_own_generation_config_counts(tiny):
+    model = load_model(tiny())
+    model.generation_config.suppress_tokens = list(range(5, 17))
+    assert max(token for row in train(model).batches[0] for token in row.completion) < 5

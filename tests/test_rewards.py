@@ -1,0 +1,74 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trl_ext.rewards import math_reward
+
+
+@pytest.mark.parametrize(
+    ("completion", "gold", "expected"),
+    [
+        (r"So $\boxed{3\sqrt{13}}$.", r"3\sqrt{13}", 1.0),
+        (r"So $\boxed{3}$.", r"3\sqrt{13}", 0.0),
+        (r"\boxed{0.5}", r"\frac{1}{2}", 1.0),
+        (r"\boxed{\frac{1}{2^{99}}}", r"\frac{1}{2^{98}}", 0.0),
+        (r"\boxed{17} or \boxed{18}", "18", 0.0),
+        (r"\boxed{18}, that is \boxed{18.0}", "18", 1.0),
+        ("9 * 2 = 18\n#### 18", "18", 1.0),
+        ("#### 1800", "1,800", 1.0),
+        ("#### 18 eggs", "18", 1.0),
+        ("#### 1. Add 18\nThe total is 20.", "20", 1.0),
+        ("It takes 18 days.\nA: 19", "18", 0.0),
+        ("<answer> $18 </answer> after 3 steps", 18, 1.0),
+        ("She had 20. She now has 18 eggs. Hope that helps!", "18", 1.0),
+        ("She had 18. She now has 20 eggs.", "18", 0.0),
+        ("So 20 - 2 = 18.", "18", 1.0),
+        ("The answer is 17 or 18.", "18", 0.0),
+        (r"<think>\boxed{18}</think>It is 19.", "18", 0.0),
+        (r"<think>\boxed{18}", "18", 0.0),
+        ("", "18", 0.0),
+        ("18", None, None),
+        ("18", " ", None),
+    ],
+)
+def test_grades(completion, gold, expected):
+    as_messages = [{"role": "assistant", "content": completion}]
+    assert math_reward([completion, as_messages], [gold, gold], prompts=["", ""]) == [expected, expected]
+
+
+@given(a=st.integers(-(10**9), 10**9), offset=st.integers(-2, 2), form=st.sampled_from([r"\boxed{%s}", "#### %s"]))
+def test_integers(a, offset, form):
+    assert math_reward([form % f"{a:,}"], [str(a + offset)]) == [float(offset == 0)]
+
+
+@given(text=st.text(alphabet=r"\boxed{}$#<>/answer12^ .", max_size=40))
+def test_any_text_gets_a_grade(text):
+    assert math_reward([text], ["98765"]) == [0.0]
+
+
+def test_from_another_thread():
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(math_reward, [r"\boxed{\frac{2}{4}}"], ["0.5"]).result() == [1.0]
+
+
+def read(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def test_math500_answers_match_themselves_and_not_their_neighbours(samples):
+    answers = [row["answer"] for row in read(samples / "math500.jsonl")]
+    boxed = [rf"The answer is $\boxed{{{answer}}}$." for answer in answers]
+    assert math_reward(boxed, answers) == [1.0] * 500
+    rewards = math_reward(boxed[1:], answers[:-1])
+    accepted = [(a, b) for a, b, reward in zip(answers, answers[1:], rewards, strict=False) if reward and a != b]
+    assert accepted == [("5", "x=5")]
+
+
+def test_agrees_with_gsm8k_labels(samples):
+    rows = read(samples / "gsm8k_model_solutions.jsonl")
+    pairs = [(row[model], row["ground_truth"]) for row in rows for model in row if model[0].isdigit()]
+    rewards = math_reward([p["solution"] for p, _ in pairs], [truth.rpartition("A:")[2] for _, truth in pairs])
+    assert sum(reward == p["is_correct"] for reward, (p, _) in zip(rewards, pairs, strict=True)) >= 0.996 * len(pairs)
