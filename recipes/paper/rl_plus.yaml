@@ -1,7 +1,7 @@
 # RL-PLUS (arXiv 2508.00222) with the authors' data and settings, for 8 GPUs with vLLM.
 # For another number of GPUs, keep 512 rows an update: GPUs x batch size x accumulation steps.
 method: rl_plus
-# Qwen2.5-Math-7B with a RoPE base of 40,000 and a context of 16,384, as LUFFY's authors published it.
+# The paper stretches Qwen2.5-Math-7B to a context of 16,384. This is the copy that LUFFY's scripts train.
 model_name_or_path: Elliott/Qwen2.5-Math-7B-16k-think
 dataset_name: Elliott/Openr1-Math-46k-8192
 output_dir: runs/paper_rl_plus

@@ -36,6 +36,7 @@ def run(recipe: Mapping[str, Any], overrides: Sequence[str]) -> None:
         say(f"Held-out accuracy: {_percent(before)} before, {_percent(after)} after")
     trainer.save_state()
     say(f"The model and trainer_state.json are in {args.output_dir}")
+    trainer.accelerator.end_training()
 
 
 def build_trainer(settings: Settings) -> GRPOTrainer:
