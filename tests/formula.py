@@ -1,8 +1,11 @@
 """The objectives, written from their definitions, on one unpadded row at a time. Shares no code with the product."""
 
 import statistics
+from collections import defaultdict
+from itertools import combinations
 
 import torch
+from harness import relative_error
 
 
 def token_logps(model, row, temperature):
@@ -83,30 +86,90 @@ def gradient(model, loss):
     return dict(zip(trained, values, strict=True))
 
 
+def best_of_advantages(rows, args, retries):
+    """For a whole `retries` below the group's size: by how much a row improves on the best of `retries - 1` others."""
+    rewards = [row.reward for row in rows]
+    retries = min(retries, len(rewards))
+    if len(rewards) < 2:
+        return [0.0] * len(rewards)
+    if retries == len(rewards):
+        return [max(r - max(rewards[:i] + rewards[i + 1 :]), 0) for i, r in enumerate(rewards)]
+
+    def advantage(i, j):
+        rest = [reward for index, reward in enumerate(rewards) if index not in (i, j)]
+        subsets = combinations(rest, retries - 1)
+        return statistics.mean(max([rewards[i], *others]) - max([rewards[j], *others]) for others in subsets)
+
+    return [statistics.mean(advantage(i, j) for j in range(len(rewards)) if j != i) for i in range(len(rewards))]
+
+
 def expected_gradient(
-    model, result, step, *, reference=None, is_trace=None, advantages_of=group_advantages, keep=None, **trace_options
+    model,
+    result,
+    step,
+    *,
+    reference=None,
+    is_trace=lambda index, row: False,
+    advantages_of=group_advantages,
+    keep=lambda group: True,
+    replay=None,
+    replay_weight=1.0,
+    mixed=False,
+    **trace_options,
 ):
-    """At optimizer step `step`, of a run in which each step trains on one whole generation."""
+    """At optimizer step `step`, of a run in which each step trains on one whole generation.
+
+    `replay` picks the rows to replay from a problem's earlier samples, which it gets oldest first.
+    """
     args = result.trainer.args
     generation = step // args.num_iterations
-    groups = [g for g in groups_of(result.batches[generation], args.num_generations) if keep is None or keep(g)]
-    rows = [row for group in groups for row in group]
-    advantages = [value for group in groups for value in advantages_of(group, args)]
-    olds = logps_under(model, result.weights[generation * args.num_iterations], rows, args.temperature)
+    old, earlier = {}, defaultdict(list)
+    for index, batch in enumerate(result.batches[: generation + 1]):
+        if replay or index == generation:
+            weights = result.weights[index * args.num_iterations]
+            old |= zip(map(id, batch), logps_under(model, weights, batch, args.temperature), strict=True)
+        for place, row in enumerate(batch if index < generation else []):
+            earlier[tuple(row.prompt)] += [] if is_trace(place, row) else [row]
+    traces = {id(row) for place, row in enumerate(result.batches[generation]) if is_trace(place, row)}
+    groups = list(filter(keep, groups_of(result.batches[generation], args.num_generations)))
     with_weights(model, result.weights[step])
 
-    token_losses = []
-    for index, (row, advantage, old) in enumerate(zip(rows, advantages, olds, strict=True)):
-        logp = token_logps(model, row, args.temperature)
-        if is_trace and is_trace(index, row):
-            losses = trace_token_losses(logp, old, advantage, **trace_options)
-            old = logp.detach()
+    def token_losses(row, advantage, beta):
+        logp, old_logp = token_logps(model, row, args.temperature), old[id(row)]
+        if id(row) in traces:
+            losses, old_logp = trace_token_losses(logp, old_logp, advantage, **trace_options), logp.detach()
         else:
-            losses = sampled_token_losses(logp, old, advantage, args)
-        if args.beta:
-            losses = losses + kl_penalty(logp, old, token_logps(reference, row, args.temperature).detach(), args)
-        token_losses.append(losses)
-    return gradient(model, average(token_losses, args))
+            losses = sampled_token_losses(logp, old_logp, advantage, args)
+        if beta:
+            losses = losses + kl_penalty(logp, old_logp, token_logps(reference, row, args.temperature).detach(), args)
+        return losses
+
+    fresh, replayed = [], []
+    for group in groups:
+        chosen = replay(earlier[tuple(group[0].prompt)]) if replay else []
+        parts = [group + chosen] if mixed else [group, chosen]
+        advantages = [value for part in parts if part for value in advantages_of(part, args)]
+        fresh += [token_losses(row, value, args.beta) for row, value in zip(group, advantages, strict=False)]
+        if chosen:
+            replayed.append([token_losses(r, a, 0) for r, a in zip(chosen, advantages[len(group) :], strict=True)])
+
+    loss = average(fresh, args)
+    if args.loss_type in ("grpo", "sapo", "dr_grpo", "luspo"):
+        loss = loss + replay_weight * sum(average(rows, args) for rows in replayed) / len(groups)
+    elif replayed:
+        pooled = [losses for rows in replayed for losses in rows]
+        loss = loss + replay_weight * average(pooled, args) * len(replayed) / len(groups)
+    return gradient(model, loss)
+
+
+def assert_follows_objective(result, model, **options):
+    assert result.gradients
+    for step, actual in enumerate(result.gradients):
+        assert relative_error(actual, expected_gradient(model, result, step, **options)) < 1e-4, f"step {step}"
+
+
+def newest(count):
+    return lambda rows: rows[-count:]
 
 
 def leads_with_trace(index, row, group_size=4):

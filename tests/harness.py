@@ -1,15 +1,19 @@
 """Runs `train()` and records what it sampled and what reached the optimizer."""
 
+import json
 import random
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 import trl
 from datasets import Dataset
 from tiny_models import EOS
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PrinterCallback, TrainerCallback
 
 import trl_ext
+from trl_ext.engine.scoring import Scorer, Scores
 
 PROMPTS = ["1+1=", "20+300+4000=", "7", "55+6=61 5+5="]
 TRACES = ["2 2", "4320", None, "10=10"]
@@ -64,7 +68,7 @@ class Result(TrainerCallback):
 
     def on_pre_optimizer_step(self, *args, model, **kwargs):
         self.weights.append({name: p.detach().clone() for name, p in model.named_parameters()})
-        self.gradients.append({name: p.grad.clone() for name, p in model.named_parameters() if p.requires_grad})
+        self.gradients.append({name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None})
 
     @property
     def logs(self):
@@ -101,9 +105,9 @@ def build(model, *, trainer_class=None, config_class=None, dataset=None, score=c
     return result
 
 
-def train(model, **options):
+def train(model, resume=None, **options):
     result = build(model, **options)
-    result.trainer.train()
+    result.trainer.train(resume_from_checkpoint=resume)
     return result
 
 
@@ -129,6 +133,21 @@ def fixed_rollouts(observations=False):
         return output | ({"env_mask": masks} if observations else {})
 
     return rollout
+
+
+def vectors(name):
+    return json.loads((Path(__file__).parent / "vectors" / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def replace_forward_pass(monkeypatch, logps_of):
+    """The papers' vectors give log-probs, not a model, so `logps_of(rollout)` stands in for the forward pass."""
+
+    def score(self, model, rollouts, aux_loss=False):
+        rows = [logps_of(r)[: len(r.completion_ids)] if r.num_actions else torch.zeros(1) for r in rollouts]
+        logps = pad_sequence(rows, batch_first=True) + 0 * sum(p.sum() for p in model.parameters())
+        return Scores(logps, torch.zeros_like(logps), None)
+
+    monkeypatch.setattr(Scorer, "score", score)
 
 
 def relative_error(actual, expected):

@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -39,6 +40,18 @@ def test_import_and_help_load_nothing_heavy():
     assert output.endswith("set()\n")
 
 
+def test_a_recipe_names_several_methods_in_any_order():
+    def config(*methods):
+        return parse_settings({"method": list(methods), "model_name_or_path": "m", "dataset_name": "d"}, []).training
+
+    combined = config("ei", "repo", "rl_plus")
+    assert (combined.loss_type, combined.scale_rewards, combined.epsilon) == ("grpo", "none", 0.2)
+    assert config("ei", "rl_plus").loss_type == "dr_grpo"
+    assert type(config("rl_plus", "ei", "repo")) is type(combined)
+    restored = pickle.loads(pickle.dumps(combined))
+    assert {type(p).__name__ for p in restored.make_plugins()} == {"ExpectedImprovement", "ExternalTraces", "Replay"}
+
+
 @pytest.mark.parametrize("name", ["quickstart", *(f"cpu/{path.stem}" for path in sorted(RECIPES.glob("cpu/*.yaml")))])
 def test_small_recipes_train_evaluate_and_save(name, small, capsys):
     main(["train", name, *small, "--eval_size", "8"])
@@ -69,6 +82,14 @@ def test_the_paper_recipe_steps_on_its_layout(small):
     flags = ["--use_vllm", "false", "--generation_batch_size", "32", "--gradient_accumulation_steps", "8"]
     main(["train", "paper/rl_plus", *small, "--dataset_name", "luffy.parquet", *flags])
     assert [log["grad_norm"] > 0 for log in history() if "grad_norm" in log] == [True, True]
+
+
+@pytest.mark.parametrize("name", ["paper/repo", "gpu/ei"])
+def test_the_deepmath_recipes_step_on_its_layout(small, name):
+    row = {"question": "1 + 1?", "final_answer": "2", "difficulty": 1.0, "r1_solution_1": "2"}
+    Dataset.from_list([row | {"difficulty": float(n)} for n in range(1100)]).to_parquet("deepmath.parquet")
+    main(["train", name, *small, "--dataset_name", "deepmath.parquet", "--use_vllm", "false", "--eval_size", "0"])
+    assert [log["tokens/generated"] > 0 for log in history() if "reward" in log] == [True, True]
 
 
 @pytest.mark.parametrize("path", sorted(RECIPES.rglob("*.yaml")), ids=lambda path: path.stem)

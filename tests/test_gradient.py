@@ -1,8 +1,8 @@
 """Through `train()`, the gradient is the objective's on unpadded rows."""
 
 import pytest
-from formula import expected_gradient
-from harness import problems, relative_error, train
+from formula import assert_follows_objective
+from harness import problems, train
 from peft import LoraConfig, get_peft_model
 from tiny_models import ARCHITECTURES, load_model
 
@@ -30,8 +30,7 @@ def assert_matches_formula(folder, architecture="llama", lora=False, **options):
     model = get_peft_model(load_model(folder), lora_config(architecture)) if lora else load_model(folder)
     reference = load_model(folder)
     assert len(result.gradients) == result.trainer.args.max_steps
-    for step, actual in enumerate(result.gradients):
-        assert relative_error(actual, expected_gradient(model, result, step, reference=reference)) < 1e-4
+    assert_follows_objective(result, model, reference=reference)
     return result
 
 

@@ -6,10 +6,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from formula import expected_gradient, leads_with_trace
+from formula import assert_follows_objective, leads_with_trace, newest
 from harness import relative_error
 from tiny_models import load_model
 from two_processes import FIXED, SAMPLED
+
+from trl_ext import ExternalTraces, Replay
 
 
 def test_two_processes_make_the_objectives_gradient(tiny):
@@ -26,14 +28,14 @@ def test_two_processes_make_the_objectives_gradient(tiny):
         batches, weights, gradients, args = first[name]
         assert args.world_size == 2
         whole = [mine + theirs for mine, theirs in zip(batches, second[name][0], strict=True)]
-        result = SimpleNamespace(batches=whole, weights=weights, trainer=SimpleNamespace(args=args))
-        is_trace = leads_with_trace if "plugins" in options else None
-        for step, actual in enumerate(gradients):
-            expected = expected_gradient(
-                load_model(tiny()), result, step, reference=load_model(tiny()), is_trace=is_trace
-            )
-            assert relative_error(actual, expected) < 1e-4, name
-            assert relative_error(actual, second[name][2][step]) == 0, name
+        result = SimpleNamespace(
+            batches=whole, weights=weights, gradients=gradients, trainer=SimpleNamespace(args=args)
+        )
+        plugins = {type(plugin) for plugin in options.get("plugins", [])}
+        methods = {"is_trace": leads_with_trace} if ExternalTraces in plugins else {}
+        methods |= {"replay": newest(4)} if Replay in plugins else {}
+        assert_follows_objective(result, load_model(tiny()), reference=load_model(tiny()), **methods)
+        assert relative_error(gradients[-1], second[name][2][-1]) == 0, name
     for name in FIXED:
         for actual, expected in zip(first[name][2], first[f"stock_{name}"][2], strict=True):
             assert relative_error(actual, expected) < 1e-4, name

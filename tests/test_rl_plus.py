@@ -1,23 +1,20 @@
 import itertools
-import json
 import math
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
-from formula import expected_gradient, group_advantages, groups_of, leads_with_trace, logps_under
-from harness import PROMPTS, TRACES, build, problems, relative_error, train
+from formula import assert_follows_objective, group_advantages, groups_of, leads_with_trace, logps_under
+from harness import PROMPTS, TRACES, build, problems, replace_forward_pass, train, vectors
 from hypothesis import given
 from hypothesis import strategies as st
 from test_gradient import LOSS_TYPES
 from tiny_models import EOS, TEXT, load_model
 
 from trl_ext import ExternalTraces, InputError, Plugin, RLPlusConfig, RLPlusTrainer
-from trl_ext.engine.scoring import Scorer, Scores
 from trl_ext.functional import TRACE_ESTIMATORS, trace_weights
 
-CASES = json.loads((Path(__file__).parent / "vectors" / "rl-plus.json").read_text())["cases"]
+CASES = vectors("rl-plus")["cases"]
 PRESET = {"trainer_class": RLPlusTrainer, "config_class": RLPlusConfig}
 
 
@@ -40,7 +37,6 @@ def test_weights_match_the_authors_vectors(case):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_train_matches_the_authors_loss_and_gradient(tiny, case, monkeypatch):
-    """The vectors give log-probs, not a model, so a table of them stands in for the forward pass."""
     rows, config = case["rows"], case["config"]
     lengths = [sum(mask) for mask in rows["mask"]]
     logps = torch.tensor(rows["logp"], requires_grad=True)
@@ -56,13 +52,9 @@ def test_train_matches_the_authors_loss_and_gradient(tiny, case, monkeypatch):
                 for group in groups
             ]
 
-    def look_up(self, model, rollouts, aux_loss=False):
-        table = logps if torch.is_grad_enabled() else torch.tensor(rows["old_logp"])
-        values = table[[r.prompt_ids[0] for r in rollouts], : max(len(r.completion_ids) for r in rollouts)]
-        return Scores(values + 0 * sum(p.sum() for p in model.parameters()), torch.zeros_like(values), None)
-
     sampled = [ids for ids, external in zip(completions, rows["is_external"], strict=True) if not external]
-    monkeypatch.setattr(Scorer, "score", look_up)
+    old_logps = torch.tensor(rows["old_logp"])
+    replace_forward_pass(monkeypatch, lambda r: (logps if torch.is_grad_enabled() else old_logps)[r.prompt_ids[0]])
     monkeypatch.setattr("trl.GRPOTrainer._generate_single_turn", lambda *args: (sampled, None, None))
     traces = ["1" * (lengths[row] - 1) if rows["is_external"][row] else None for row in range(0, len(lengths), 4)]
     rewards = iter(rows["reward"])
@@ -89,9 +81,8 @@ def test_train_matches_the_authors_loss_and_gradient(tiny, case, monkeypatch):
 
 
 def assert_matches_formula(folder, result, **trace_options):
-    for step, actual in enumerate(result.gradients):
-        options = {"reference": load_model(folder), "is_trace": leads_with_trace, **trace_options}
-        assert relative_error(actual, expected_gradient(load_model(folder), result, step, **options)) < 1e-4
+    options = {"reference": load_model(folder), "is_trace": leads_with_trace, **trace_options}
+    assert_follows_objective(result, load_model(folder), **options)
 
 
 @pytest.mark.parametrize(("estimator", "gamma"), [*((name, 0.5) for name in TRACE_ESTIMATORS), ("mis", 0), ("mis", 2)])

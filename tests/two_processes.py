@@ -6,7 +6,7 @@ import torch
 import trl
 from harness import checksum_reward, fixed_rollouts, problems, train
 
-from trl_ext import ExternalTraces
+from trl_ext import ExternalTraces, Replay
 
 # Six rows a process, so the second group straddles the two.
 STRADDLING = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "dataset": problems().take(3)}
@@ -15,6 +15,7 @@ SAMPLED = {
     "grpo": {"loss_type": "grpo", "max_tokens_per_pass": 15},
     "traces": {"loss_type": "dr_grpo", "num_iterations": 2, "plugins": [ExternalTraces()]}
     | {"dataset": problems(trace=["1", "22", "333", None]).take(3)},
+    "replay": {"plugins": [Replay(), ExternalTraces()], "repetition_penalty": 1.1},
     "one_row": {"plugins": [ExternalTraces()], "score": lambda ids, flat: checksum_reward(ids, len(ids) != 4)},
 }
 FIXED = {

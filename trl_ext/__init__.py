@@ -5,9 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trl_ext.errors import InputError as InputError
+    from trl_ext.methods.ei import ExpectedImprovement as ExpectedImprovement
+    from trl_ext.methods.repo import Replay as Replay
     from trl_ext.methods.rl_plus import ExternalTraces as ExternalTraces
     from trl_ext.plugin import Plugin as Plugin
     from trl_ext.plugin import Run as Run
+    from trl_ext.presets import EIConfig as EIConfig
+    from trl_ext.presets import EITrainer as EITrainer
+    from trl_ext.presets import RePOConfig as RePOConfig
+    from trl_ext.presets import RePOTrainer as RePOTrainer
     from trl_ext.presets import RLPlusConfig as RLPlusConfig
     from trl_ext.presets import RLPlusTrainer as RLPlusTrainer
     from trl_ext.rollout import Group as Group
@@ -20,9 +26,11 @@ if TYPE_CHECKING:
 # Importing torch and TRL takes seconds, so each name loads on first use.
 _NAMES_BY_MODULE = {
     "errors": ["InputError"],
+    "methods.ei": ["ExpectedImprovement"],
+    "methods.repo": ["Replay"],
     "methods.rl_plus": ["ExternalTraces"],
     "plugin": ["Plugin", "Run"],
-    "presets": ["RLPlusConfig", "RLPlusTrainer"],
+    "presets": ["EIConfig", "EITrainer", "RePOConfig", "RePOTrainer", "RLPlusConfig", "RLPlusTrainer"],
     "rollout": ["Group", "Problem", "Rollout", "Source", "Term"],
     "trainer": ["GRPOTrainer"],
 }

@@ -1,8 +1,11 @@
 """The methods' mathematics, as pure functions of tensors."""
 
+import math
 from collections.abc import Callable
+from functools import reduce
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -36,7 +39,64 @@ def trace_weights(logps: Tensor, old_logps: Tensor, estimator: str = "mis", gamm
 
     RL-PLUS (arXiv 2508.00222): the estimator's ratio times the exploration weight `(1 - p) ** gamma`.
     """
-    precision = torch.promote_types(logps.dtype, torch.float32)  # bfloat16 rounds p = 0.999 to 1
-    logps, old_logps = logps.detach().to(precision), old_logps.detach().to(precision)
+    logps, old_logps = _widened(logps.detach(), old_logps.detach())
     exploration = (-logps.expm1()).clamp(min=0) ** gamma
     return TRACE_ESTIMATORS[estimator](logps, old_logps) * exploration
+
+
+def expected_improvement(returns: Tensor, probs: Tensor, values: Tensor, retries: float) -> Tensor:
+    """`[B, N]`, `[B, K]`, `[B, K]` → `[B, N]`: by how much each return beats the best of `retries - 1` draws.
+
+    ReMax (arXiv 2606.00151). A draw is worth `values[b, k]` with probability `probs[b, k]`; `retries` is any real > 0.
+    """
+    if not 0 < retries < math.inf:
+        raise ValueError(f"`retries` is {retries}, but must be a finite number above 0.")
+    if returns.ndim != 2 or values.ndim != 2 or probs.shape != values.shape or len(returns) != len(values):
+        shapes = ", ".join(str(list(x.shape)) for x in (returns, probs, values))
+        raise ValueError(f"Expected shapes [B, N], [B, K] and [B, K], not {shapes}.")
+    returns, probs, values = _widened(returns, probs, values)
+    levels, order = values.sort(dim=1)
+    at_or_below = probs.gather(1, order).cumsum(dim=1)[:, :-1]
+    return _weighted_excess(returns, levels, at_or_below.clamp(min=1e-8) ** (retries - 1))
+
+
+def expected_improvement_advantages(rewards: Tensor, retries: float) -> Tensor:
+    """`[groups, G]` → `[groups, G]`: advantages for the expected best of `retries` samples, any real in (0, G].
+
+    Our adaptation of ReMax to groups. At a whole `retries` m, the policy gradient that they give is exactly the
+    objective's divided by m; m = 1 is the leave-one-out baseline. A NaN reward gets 0, and shrinks its group.
+    """
+    if rewards.ndim != 2:
+        raise ValueError(f"Expected rewards of shape [groups, G], not {list(rewards.shape)}.")
+    size = rewards.size(1)
+    if not 0 < retries <= size:
+        raise ValueError(f"`retries` is {retries}, but must be above 0 and at most the group size, {size}.")
+    [rewards] = _widened(rewards)
+    scored = ~rewards.isnan()
+    counts = scored.sum(dim=1, keepdim=True).to(rewards.dtype)
+    draws = counts.clamp(max=retries)
+    # Unscored rows tie with the best, where they open no gap.
+    best = rewards.masked_fill(~scored, -torch.inf).amax(dim=1, keepdim=True).nan_to_num(neginf=0.0)
+    rewards = torch.where(scored, rewards, best)
+
+    # The gap above the j-th lowest reward weighs the product over k = j ... G - 2 of max(0, 1 - (m - 1) / k).
+    k = torch.arange(1, size, dtype=rewards.dtype, device=rewards.device)
+    factors = torch.where(k <= counts - 2, (1 - (draws - 1) / k).clamp(min=0), 1.0)
+    gains = _weighted_excess(rewards, rewards.sort(dim=1).values, factors.flip(1).cumprod(dim=1).flip(1)) * scored
+    mean_of_others = (gains.sum(dim=1, keepdim=True) - gains) / (counts - 1).clamp(min=1)
+    # The baseline fades above m = G - 1, because no zero-sum estimator is unbiased at m = G.
+    return torch.where(scored, gains - (counts - draws).clamp(max=1) * mean_of_others, 0.0)
+
+
+def _weighted_excess(returns: Tensor, levels: Tensor, weights: Tensor) -> Tensor:
+    """Integrate up to each return, with slope `weights[j]` between the sorted `levels` j and j + 1, and 1 above."""
+    at_levels = F.pad((weights * levels.diff(dim=1)).cumsum(dim=1), (1, 0))
+    slopes = F.pad(weights, (0, 1), value=1.0)
+    below = (torch.searchsorted(levels.contiguous(), returns.contiguous(), right=True) - 1).clamp(min=0)
+    return at_levels.gather(1, below) + slopes.gather(1, below) * (returns - levels.gather(1, below)).clamp(min=0)
+
+
+def _widened(*tensors: Tensor) -> list[Tensor]:
+    """In their common precision, and float32 at least: bfloat16 rounds a probability of 0.999 to 1."""
+    dtype = reduce(torch.promote_types, (tensor.dtype for tensor in tensors), torch.float32)
+    return [tensor.to(dtype) for tensor in tensors]

@@ -1,9 +1,9 @@
 """The public protocol by which a method joins the trainer."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -20,10 +20,16 @@ class Run:
     stop_token_ids: tuple[int, ...]
     """Every token that ends a completion, the one that should close a supplied reply first."""
     context_length: int | None
+    dataset: Any
+    """The training set."""
     problems: Callable[[], Iterator[Problem]]
     """Iterates over the training set, or over the first rows of a streamed one."""
     log: Callable[[str, float], None]
     """Adds a value to a metric, which is averaged between logging steps."""
+    warn: Callable[[str], None]
+    """Prints a message once, on one process."""
+    step: Callable[[], int]
+    """How many optimizer steps are done."""
     rng: random.Random
     """Seeded alike on every process."""
 
@@ -36,6 +42,8 @@ class Plugin:
     """
 
     run: Run
+    needs_old_logps: ClassVar[bool] = False
+    """Whether every scored sample must have `old_logps` in `record`. That can cost a forward pass."""
 
     def setup(self) -> None:
         """Check the settings and data in `self.run`. Called once, as the trainer is built."""
@@ -47,9 +55,6 @@ class Plugin:
     def extend(self, groups: list[Group]) -> list[Group]:
         """Add rollouts or groups to the rewarded batch. New and changed groups get new advantages."""
         return groups
-
-    def record(self, groups: list[Group]) -> None:
-        """Look at the groups as they were generated, without additions or filtering."""
 
     def estimate(self, groups: list[Group]) -> list[Group]:
         """Set the advantages, in place of GRPO's. One plugin at most."""
@@ -66,3 +71,13 @@ class Plugin:
     def reweight(self, rollout: Rollout, logps: Tensor, old_logps: Tensor) -> Tensor | None:
         """Factors for the advantage of each completion token, from its detached log-probs; `None` for no change."""
         return None
+
+    def record(self, groups: list[Group]) -> None:
+        """See the groups as they were generated, after `select` and before the next generation or checkpoint."""
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """What a checkpoint must hold for this plugin to resume."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Restore what `state_dict` returned."""

@@ -1,18 +1,24 @@
 """Each paper's trainer and config: its plugins, under its recommended settings."""
 
+import copy
+import inspect
 import math
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, make_dataclass
+from functools import cache
 from typing import Any, ClassVar
 
 import trl
 
-from trl_ext.errors import InputError
+from trl_ext.errors import InputError, require_choice
+from trl_ext.methods.ei import ExpectedImprovement
+from trl_ext.methods.repo import Replay
 from trl_ext.methods.rl_plus import ExternalTraces
 from trl_ext.plugin import Plugin
 from trl_ext.trainer import GRPOTrainer
 
 
-def _setting(default: Any, text: str) -> Any:
+def setting(default: Any, text: str) -> Any:
     return field(default=default, metadata={"help": text})
 
 
@@ -46,12 +52,12 @@ class PresetTrainer(GRPOTrainer):
 class RLPlusConfig(PresetConfig):
     """RL-PLUS as its authors released it: `dr_grpo`, unscaled advantages and no clipping."""
 
-    loss_type: str = _setting("dr_grpo", "TRL's loss type.")
-    scale_rewards: str = _setting("none", "TRL's reward scaling.")
-    epsilon: float = _setting(math.inf, "The clipping range of sampled rows. Traces are never clipped.")
-    trace_column: str = _setting(ExternalTraces.column, "The dataset column that holds the worked solutions.")
-    exploration_gamma: float = _setting(ExternalTraces.gamma, "The exponent of the exploration weight.")
-    trace_estimator: str = _setting(ExternalTraces.estimator, "One of mis, estimate, oracle, proxy and luffy.")
+    loss_type: str = setting("dr_grpo", "TRL's loss type.")
+    scale_rewards: str = setting("none", "TRL's reward scaling.")
+    epsilon: float = setting(math.inf, "The clipping range of sampled rows. Traces are never clipped.")
+    trace_column: str = setting(ExternalTraces.column, "The dataset column that holds the worked solutions.")
+    exploration_gamma: float = setting(ExternalTraces.gamma, "The exponent of the exploration weight.")
+    trace_estimator: str = setting(ExternalTraces.estimator, "One of mis, estimate, oracle, proxy and luffy.")
 
     def make_plugins(self) -> list[Plugin]:
         traces = ExternalTraces(self.trace_column, self.exploration_gamma, self.trace_estimator)
@@ -62,3 +68,83 @@ class RLPlusTrainer(PresetTrainer):
     """`GRPOTrainer` with `ExternalTraces`, set by an `RLPlusConfig`."""
 
     config_class = RLPlusConfig
+
+
+@dataclass
+class RePOConfig(PresetConfig):
+    """RePO: the `grpo` loss, clipped, with advantages scaled by each group's spread."""
+
+    loss_type: str = setting("grpo", "TRL's loss type.")
+    scale_rewards: str = setting("group", "TRL's reward scaling.")
+    epsilon: float = setting(0.2, "The clipping range of sampled and replayed rows.")
+    replay_strategy: str = setting(Replay.strategy, "One of recency, reward, variance, full and random.")
+    num_replay_samples: int | None = setting(Replay.num_samples, "Replayed rows a problem; by default G.")
+    replay_capacity: int | None = setting(Replay.capacity, "Stored rows a problem; by default 2G.")
+    replay_min_size: int | None = setting(Replay.min_size, "Stored rows that a problem needs; by default any.")
+    replay_weight: float = setting(Replay.weight, "The weight of the replay term.")
+    replay_advantages: str = setting(Replay.advantages, "split, or mixed for one baseline with the fresh rows.")
+    replay_max_tokens: int = setting(Replay.max_tokens, "The bound on the buffer, at 8 bytes a token.")
+
+    def make_plugins(self) -> list[Plugin]:
+        replay = Replay(
+            strategy=self.replay_strategy,
+            num_samples=self.num_replay_samples,
+            capacity=self.replay_capacity,
+            min_size=self.replay_min_size,
+            weight=self.replay_weight,
+            advantages=self.replay_advantages,
+            max_tokens=self.replay_max_tokens,
+        )
+        return [*super().make_plugins(), replay]
+
+
+class RePOTrainer(PresetTrainer):
+    """`GRPOTrainer` with `Replay`, set by a `RePOConfig`."""
+
+    config_class = RePOConfig
+
+
+@dataclass
+class EIConfig(PresetConfig):
+    """Expected-improvement advantages, unscaled."""
+
+    scale_rewards: str = setting("none", "none, or batch. Scaling by group would undo the method.")
+    retries: float = setting(ExpectedImprovement.retries, "Optimise the best of this many samples, in (0, G].")
+
+    def make_plugins(self) -> list[Plugin]:
+        if self.scale_rewards == "group":
+            raise InputError("`scale_rewards='group'` would undo EI advantages. Use 'none' or 'batch'.")
+        return [*super().make_plugins(), ExpectedImprovement(self.retries)]
+
+
+class EITrainer(PresetTrainer):
+    """`GRPOTrainer` with `ExpectedImprovement`, set by an `EIConfig`."""
+
+    config_class = EIConfig
+
+
+# Where defaults differ, a later method's stand: replay needs its clipping, and EI its unscaled advantages.
+CONFIG_BY_METHOD: dict[str, Any] = {"grpo": trl.GRPOConfig, "rl_plus": RLPlusConfig, "repo": RePOConfig, "ei": EIConfig}
+
+
+def config_class_for(methods: Collection[str]) -> Any:
+    """The config that has the fields and plugins of all these methods, whatever their order."""
+    for method in methods:
+        require_choice("method", method, CONFIG_BY_METHOD)
+    presets = tuple(name for name in CONFIG_BY_METHOD if name in methods and name != "grpo")
+    return _combined_class(presets) if len(presets) > 1 else CONFIG_BY_METHOD[presets[0] if presets else "grpo"]
+
+
+@cache
+def _combined_class(methods: tuple[str, ...]) -> type:
+    bases = tuple(CONFIG_BY_METHOD[method] for method in methods)
+    # Declared again, or one base's inherited defaults would hide another's own.
+    own = {name: base.__dataclass_fields__[name] for base in bases for name in inspect.get_annotations(base)}
+    declared = [(name, inherited.type, copy.copy(inherited)) for name, inherited in own.items()]
+    # The trainer pickles its config, and pickle cannot find this class by name.
+    namespace = {"__reduce__": lambda self: (_blank_config, (methods,), vars(self))}
+    return make_dataclass("CombinedConfig", declared, bases=bases, namespace=namespace)
+
+
+def _blank_config(methods: tuple[str, ...]) -> Any:
+    return object.__new__(_combined_class(methods))

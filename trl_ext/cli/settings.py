@@ -3,7 +3,7 @@
 import argparse
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from types import NoneType, UnionType
 from typing import Any, NoReturn, Union, get_args, get_origin, get_type_hints
 
@@ -11,31 +11,27 @@ import trl
 from transformers import HfArgumentParser
 
 from trl_ext.cli.hardware import hardware_defaults
-from trl_ext.errors import InputError, require_choice, suggest
-from trl_ext.presets import RLPlusConfig
+from trl_ext.errors import InputError, suggest
+from trl_ext.presets import CONFIG_BY_METHOD, config_class_for, setting
 
-METHODS: dict[str, Any] = {"grpo": trl.GRPOConfig, "rl_plus": RLPlusConfig}
 GENERATED_DATASET = "word_problems"
-
-
-def _setting(default: Any, text: str) -> Any:
-    return field(default=default, metadata={"help": text})
 
 
 @dataclass
 class DataConfig:
-    dataset_name: str | None = _setting(None, f"A Hub name, a file, or `{GENERATED_DATASET}` for generated ones.")
-    dataset_config: str | None = _setting(None, "The configuration of a Hub dataset.")
-    dataset_train_split: str = _setting("train", "The split of a Hub dataset to train on.")
-    dataset_test_split: str | None = _setting(None, "The split to evaluate on, in place of held-out training rows.")
-    eval_dataset_name: str | None = _setting(None, "Another dataset to evaluate on.")
-    eval_size: int | None = _setting(None, "How many problems to evaluate on, before and after training.")
-    system_prompt: str | None = _setting(None, "Opens each prompt.")
+    dataset_name: str | None = setting(None, f"A Hub name, a file, or `{GENERATED_DATASET}` for generated ones.")
+    dataset_config: str | None = setting(None, "The configuration of a Hub dataset.")
+    dataset_train_split: str = setting("train", "The split of a Hub dataset to train on.")
+    dataset_test_split: str | None = setting(None, "The split to evaluate on, in place of held-out training rows.")
+    eval_dataset_name: str | None = setting(None, "Another dataset to evaluate on.")
+    train_size: int | None = setting(None, "How many problems to train on; by default all.")
+    eval_size: int | None = setting(None, "How many problems to evaluate on, before and after training.")
+    system_prompt: str | None = setting(None, "Opens each prompt.")
 
 
 @dataclass
 class EngineConfig:
-    max_tokens_per_pass: int | None = _setting(None, "The most tokens in one forward pass.")
+    max_tokens_per_pass: int | None = setting(None, "The most tokens in one forward pass.")
 
 
 @dataclass(frozen=True)
@@ -53,14 +49,14 @@ class _Parser(HfArgumentParser):
 
 def parse_settings(recipe: Mapping[str, Any], overrides: Sequence[str]) -> Settings:
     method_parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    method_parser.add_argument("--method", default=recipe.get("method", "grpo"))
+    method_parser.add_argument("--method", nargs="+", default=recipe.get("method", "grpo"))
     chosen, flags = method_parser.parse_known_args(overrides)
-    require_choice("method", chosen.method, METHODS)
+    methods = chosen.method if isinstance(chosen.method, list) and chosen.method else [chosen.method]
 
-    classes: tuple[Any, ...] = (DataConfig, EngineConfig, trl.ModelConfig, METHODS[chosen.method])
+    classes: tuple[Any, ...] = (DataConfig, EngineConfig, trl.ModelConfig, config_class_for(methods))
     parser = _Parser(classes, prog="trl-ext train RECIPE", allow_abbrev=False)
     hints = {name: hint for cls in classes for name, hint in get_type_hints(cls).items()}
-    types = {setting.name: hints[setting.name] for cls in classes for setting in fields(cls) if setting.init}
+    types = {f.name: hints[f.name] for cls in classes for f in fields(cls) if f.init}
     recipe_flags = []
     for name, value in recipe.items():
         if name == "method":
@@ -98,7 +94,7 @@ def _as_flags(parser: _Parser, name: str, value: Any, hint: Any) -> list[str]:
 
 
 def _refuse_unknown(name: str, known: Mapping[str, Any]) -> NoReturn:
-    for method, config in METHODS.items():
-        if name in {setting.name for setting in fields(config)}:
-            raise InputError(f"`{name}` is a setting of `method: {method}`. Choose that method, or remove it.")
+    for method, config in CONFIG_BY_METHOD.items():
+        if name in {f.name for f in fields(config)}:
+            raise InputError(f"`{name}` is a setting of `method: {method}`. Add that method, or remove the setting.")
     raise InputError(f"Unknown setting `{name}`.{suggest(name, [*known, 'method']) or ' Remove it.'}")

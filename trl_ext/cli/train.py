@@ -42,6 +42,8 @@ def run(recipe: Mapping[str, Any], overrides: Sequence[str]) -> None:
 def build_trainer(settings: Settings) -> GRPOTrainer:
     model, args = settings.model, settings.training
     train_dataset, eval_dataset = _load_datasets(settings.data)
+    if size := settings.data.train_size:
+        train_dataset = train_dataset.shuffle(seed=0).take(min(size, len(train_dataset)))
     if eval_dataset is None and args.eval_strategy != "no":
         raise InputError("`eval_strategy` is set, but there is nothing to evaluate on. Set `eval_size`.")
     group_size, batch = args.num_generations_eval or args.num_generations, args.eval_batch_size * args.world_size
@@ -76,6 +78,8 @@ def _load_datasets(data: DataConfig) -> tuple[Dataset, Dataset | None]:
 
     if data.eval_size is not None and data.eval_size < 0:
         raise InputError(f"`eval_size` is {data.eval_size}, but must be 0 or more.")
+    if data.train_size is not None and data.train_size < 1:
+        raise InputError(f"`train_size` is {data.train_size}, but must be 1 or more.")
     train = load(data.dataset_name, data.dataset_train_split, data.dataset_config)
     if data.eval_size == 0:
         return train, None

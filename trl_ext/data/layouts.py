@@ -8,7 +8,7 @@ from trl_ext.errors import InputError
 from trl_ext.rewards.extraction import boxed_answers
 
 _QUESTION_COLUMNS = ("prompt", "problem", "question")
-_ANSWER_COLUMNS = ("reward_model", "answer", "solution")
+_ANSWER_COLUMNS = ("reward_model", "answer", "final_answer", "solution")
 _TRACE_COLUMNS = ("trace", "target", "solution")
 _GSM8K_ANSWER = re.compile(r"^####[ \t]*(\S[^\n]*?)\s*\Z", re.MULTILINE)
 _CALCULATOR_NOTE = re.compile(r"<<[^<>\n]*>>")

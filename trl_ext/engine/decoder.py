@@ -1,15 +1,15 @@
 """Generation without vLLM: each prompt is prefilled once, and finished rows leave the batch."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trl_ext.engine.attention import AttentionCall, custom_attention
+from trl_ext.engine.dropout import without_dropout
 from trl_ext.engine.kv_cache import KVCache, PromptStates
 from trl_ext.engine.packing import Pack
 from trl_ext.engine.sampling import Sampler
@@ -41,7 +41,7 @@ class Decoder:
         context = context_length(model) or math.inf
         limits = [min(self.max_new_tokens, context - len(prompt)) for prompt in prompts]
         running = list(range(len(prompts)))
-        with custom_attention(model), _without_dropout(model):
+        with custom_attention(model), without_dropout(model):
             logits, cache = _prefill(model, [tuple(prompt) for prompt in prompts])
             while True:
                 finished = []
@@ -96,16 +96,3 @@ def _forward_prompts(model: Any, prompts: list[tuple[int, ...]], states: PromptS
     # Left on the CPU, the indices suit whichever device the last layer is on.
     last_tokens = torch.tensor([outputs[0] for outputs in pack.outputs])
     return model(**inputs, logits_to_keep=last_tokens, use_cache=False).logits[0]
-
-
-@contextmanager
-def _without_dropout(model: nn.Module) -> Iterator[None]:
-    """Not `model.eval()`: in that mode bitsandbytes may repack its weights, which breaks later gradients."""
-    noisy = [m for m in model.modules() if m.training and (isinstance(m, nn.Dropout) or hasattr(m, "layer_idx"))]
-    for module in noisy:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in noisy:
-            module.training = True

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
-import torch
 from torch import Tensor
 
+from trl_ext.engine.scaling import advantage_divisors
 from trl_ext.errors import InputError
-from trl_ext.functional import centred_rewards, reward_std
+from trl_ext.functional import centred_rewards
 from trl_ext.plugin import Plugin, Run
 from trl_ext.rollout import Group, Problem, Rollout
-
-_STD_EPSILON = 1e-4  # TRL's, so that added groups are scaled like generated ones
 
 
 class Stages:
@@ -48,13 +46,14 @@ class Stages:
 
     def prepare(self, generated: list[Group]) -> list[Group]:
         """From groups with TRL's advantages to the groups to train on."""
-        groups = self._chain("extend", generated)
-        for plugin in self.using("record"):
-            plugin.record(list(generated))
-        groups = self._estimate_changed(groups, generated)
+        groups = self._estimate_changed(self._chain("extend", generated), generated)
         for stage in ("estimate", "shape", "select"):
             groups = self._chain(stage, groups)
         return groups
+
+    def record(self, generated: list[Group]) -> None:
+        for plugin in self.using("record"):
+            plugin.record(list(generated))
 
     def token_weights(self, rollout: Rollout, logps: Tensor, old_logps: Tensor) -> Sequence[Tensor]:
         factors = (plugin.reweight(rollout, logps, old_logps) for plugin in self.using("reweight"))
@@ -65,18 +64,13 @@ class Stages:
             groups = getattr(plugin, stage)(list(groups))
             if not isinstance(groups, list) or not all(isinstance(group, Group) for group in groups):
                 raise TypeError(f"{type(plugin).__name__}.{stage} must return a list of `Group`.")
+            groups = [group for group in groups if group.rollouts]
         return groups
 
     def _estimate_changed(self, groups: list[Group], generated: list[Group]) -> list[Group]:
         """GRPO's advantages for the groups that TRL has not seen."""
         untouched = set(generated)
-        changed = [group for group in groups if group not in untouched]
-        if not changed:
+        if untouched.issuperset(groups):
             return groups
-        batch_std = reward_std(torch.cat([group.rewards for group in changed]))
-
-        def estimate(group: Group) -> Group:
-            std = {"group": reward_std(group.rewards), "batch": batch_std}.get(self._run.args.scale_rewards)
-            return group.with_advantages(centred_rewards(group.rewards) / (1 if std is None else std + _STD_EPSILON))
-
-        return [group if group in untouched else estimate(group) for group in groups]
+        divisors = dict(zip(groups, advantage_divisors(groups, self._run.args.scale_rewards), strict=True))
+        return [g if g in untouched else g.with_advantages(centred_rewards(g.rewards) / divisors[g]) for g in groups]

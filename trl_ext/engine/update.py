@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trl_ext.engine.objective import Objective, moves_gradient
 from trl_ext.engine.planning import Planner
-from trl_ext.rollout import Rollout
+from trl_ext.rollout import Rollout, Source
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,9 @@ class Pass:
     scale: float = 1.0
     main_tokens: int = 1
     forwarded_tokens: int = 0
-    """Over all processes."""
+    """Over all processes, as are the rest."""
+    has_advantage: bool = False
+    replayed_tokens: int = 0
 
 
 class Update:
@@ -60,6 +62,16 @@ class Update:
         for shares in self.planner.deal(rows for split in splits for rows in split):
             loss_rows = max(map(len, shares))
             scale = 1.0 if self._whole_micro_batches else objective.scale(shares[process], loss_rows)
-            forwarded = sum(map(self.planner.tokens, shares))
-            passes.append(Pass(shares[process], loss_rows, scale, objective.main_tokens, forwarded))
+            everyones = [rollout for rows in shares for rollout in rows]
+            passes.append(
+                Pass(
+                    shares[process],
+                    loss_rows,
+                    scale,
+                    objective.main_tokens,
+                    forwarded_tokens=sum(map(self.planner.tokens, shares)),
+                    has_advantage=any(moves_gradient(rollout, has_kl=False) for rollout in everyones),
+                    replayed_tokens=sum(r.num_actions for r in everyones if r.source is Source.REPLAY),
+                )
+            )
         return passes

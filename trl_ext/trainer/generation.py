@@ -18,13 +18,11 @@ from trl_ext.engine.sampling import Sampler
 from trl_ext.engine.stages import Stages
 from trl_ext.engine.support import context_length
 from trl_ext.errors import InputError
-from trl_ext.rollout import Group, Problem, Source
-from trl_ext.trainer import dataset_checks, settings
-from trl_ext.trainer.metrics import StepMeter, own_sample_metrics
+from trl_ext.rollout import Group, Problem, Rollout, Source
+from trl_ext.trainer import dataset_checks, reward_checks, settings
+from trl_ext.trainer.metrics import StepMeter, sample_metrics
 
 logger = logging.getLogger("trl_ext")
-
-_LARGEST_REWARD = 1e18  # TRL squares rewards in float32
 
 
 @dataclass
@@ -49,13 +47,14 @@ class GeneratingTrainer(trl.GRPOTrainer):
 
     def _set_up_generation(self) -> None:
         self._context_length = context_length(self.model)
-        self._meter = StepMeter(self._log_value, self.accelerator.device)
+        self._meter = StepMeter(lambda: self._metrics["train"], self.accelerator.device)
         self.add_callback(self._meter)
         self._check_dataset(self.train_dataset, "training set")
         named = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"": self.eval_dataset}
         for name, dataset in named.items():
             if dataset is not None:
                 self._check_dataset(dataset, f"evaluation set {name}".strip())
+        self._flat_rewards = reward_checks.FlatRewardWatch(self.reward_func_names)
         self._said: set[str] = set()
         self._sampled_entropy: dict[str, float] = {}
         """By mode: the mean over every token of the latest batch, when our decoder drew them."""
@@ -63,6 +62,10 @@ class GeneratingTrainer(trl.GRPOTrainer):
     @property
     def _mode(self) -> str:
         return "train" if self.model.training else "eval"
+
+    @property
+    def _group_size(self) -> int:
+        return self.num_generations if self.model.training else self.num_generations_eval
 
     def _log_value(self, name: str, value: float) -> None:
         self._metrics[self._mode][name].append(float(value))
@@ -110,39 +113,49 @@ class GeneratingTrainer(trl.GRPOTrainer):
             dataset_checks.refuse_images("A row")
 
         per_function = round_.rewards_per_function
-        rewards = (per_function * self.reward_weights).nansum(dim=1)
-        rewards[per_function.isnan().all(dim=1)] = torch.nan
+        size = self._group_size
+        rewards, is_tied = reward_checks.total_rewards(per_function, self.reward_weights, size)
+        if self.multi_objective_aggregation == "normalize_then_sum":
+            is_tied = reward_checks.equal_in_every_function(per_function, size)
         first = self.accelerator.process_index * len(inputs)
+        batch["advantages"] = batch["advantages"].cpu().masked_fill(is_tied[first : first + len(inputs)], 0.0)
         sources = [Source.EXTERNAL if row in round_.supplied else Source.POLICY for row in range(len(inputs))]
         local = to_rollouts(batch, round_.lengths, rewards[first:].tolist(), sources, logps_are_old=round_.decoded)
         rollouts = gather_object(local)
         problems = round_.problems or self._gather_problems([rollout.prompt_ids for rollout in local])
-        size = len(rollouts) // len(problems)
         self._groups = [Group(p, tuple(rollouts[i * size : (i + 1) * size])) for i, p in enumerate(problems)]
+        self._log_generation(rollouts)
 
-        if any(rollout.source is Source.EXTERNAL for rollout in rollouts):
+        # TRL shuffles and splits these into micro-batches; the row numbers then show where each row went.
+        rows = torch.arange(first, first + len(inputs))
+        return {"completion_ids": batch["completion_ids"], "completion_mask": batch["completion_mask"], "row": rows}
+
+    def _log_generation(self, rollouts: Sequence[Rollout]) -> None:
+        round_, per_function = self._round, self._round.rewards_per_function
+        own = [row for row, rollout in enumerate(rollouts) if rollout.source is Source.POLICY]
+        if len(own) < len(rollouts):
             stop_ids = [*self.eos_token_ids, self._tokenizer.pad_token_id]
-            corrected = own_sample_metrics(rollouts, per_function, self.reward_func_names, stop_ids)
+            corrected = sample_metrics(
+                [rollouts[row] for row in own], per_function[own], self.reward_func_names, stop_ids
+            )
             for name, _ in corrected:
                 self._metrics[self._mode][name].pop()
             for name, value in corrected:
                 self._log_value(name, value)
         # Lengths are logged for sampled tokens only: no supplied rows and no tool results.
         mean_length = self._metrics[self._mode]["completions/mean_length"][-1]
-        num_sampled = sum(rollout.source is Source.POLICY for rollout in rollouts)
-        self._meter.totals["tokens/generated"] += round(mean_length * num_sampled)
+        self._meter.totals["tokens/generated"] += round(mean_length * len(own))
         entropy_sums, counts = zip(*gather_object([(sum(round_.entropies), len(round_.entropies))]), strict=True)
         self._sampled_entropy.pop(self._mode, None)
         if sum(counts):
             self._sampled_entropy[self._mode] = sum(entropy_sums) / sum(counts)
 
-        # TRL shuffles and splits these into micro-batches; the row numbers then show where each row went.
-        rows = torch.arange(first, first + len(inputs))
-        return {"completion_ids": batch["completion_ids"], "completion_mask": batch["completion_mask"], "row": rows}
+        for complaint in self._flat_rewards.observe(per_function[own]) if self.model.training else ():
+            self._say_once(f"{complaint} {self._tokenizer.decode(rollouts[own[0]].completion_ids[-200:])!r}")
 
     def _gather_problems(self, prompt_ids: Sequence[Sequence[int]]) -> list[Problem]:
         """One for each group of the whole batch, from the process that holds the group's first row."""
-        size = self.num_generations if self.model.training else self.num_generations_eval
+        size = self._group_size
         first = self.accelerator.process_index * len(prompt_ids)
         leaders = range(-first % size, len(prompt_ids), size)
         rows = self._round.rows
@@ -210,11 +223,11 @@ class GeneratingTrainer(trl.GRPOTrainer):
             rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
         self._round.rewards_per_function = rewards.cpu()
         self._round.lengths = [len(ids) for ids in completion_ids_list]
-        if overflows := (rewards.abs() > _LARGEST_REWARD).nonzero().tolist():
+        if overflows := (rewards.abs() > reward_checks.LARGEST_REWARD).nonzero().tolist():
             row, function = overflows[0]
             raise InputError(
                 f"The reward function `{self.reward_func_names[function]}` returned {rewards[row, function]:g} for row "
                 f"{row} of the batch, whose prompt is {gather_object(prompts)[row]!r:.200}. Return a number within "
-                f"±{_LARGEST_REWARD:g}, or `None` to leave the row out."
+                f"±{reward_checks.LARGEST_REWARD:g}, or `None` to leave the row out."
             )
         return rewards

@@ -1,36 +1,29 @@
-"""The second half of a step: the plugins' stages, then TRL's loss over our own passes through the model."""
+"""The trainer: TRL's loss over our own passes through the model."""
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 import trl
-from accelerate.utils import gather_object
 from datasets import Dataset
 from torch import Tensor, nn
-from trl.trainer import utils as trl_utils
 
 from trl_ext.engine.loss_inputs import to_loss_inputs
-from trl_ext.engine.objective import AVERAGE_BY_LOSS_TYPE, MicroBatch, Objective
-from trl_ext.engine.planning import Planner
-from trl_ext.engine.scoring import FILLER, Scorer, Scores
+from trl_ext.engine.scoring import FILLER, Scores
 from trl_ext.engine.stages import Stages
-from trl_ext.engine.update import Pass, Update
+from trl_ext.engine.update import Pass
 from trl_ext.errors import InputError
 from trl_ext.plugin import Plugin, Run
-from trl_ext.rollout import MAIN_TERM, Rollout, Source
-from trl_ext.trainer import dataset_checks, settings
-from trl_ext.trainer.generation import GeneratingTrainer
-
-# TRL's LM head takes 32,768 vocabulary entries at a time. That suits a GPU; a CPU is faster when they fit its cache.
-_CPU_HEAD_TILE = 512
+from trl_ext.trainer import checkpoint, dataset_checks, settings
+from trl_ext.trainer.metrics import clipped_replay_tokens
+from trl_ext.trainer.planning import PlanningTrainer
 
 
-class GRPOTrainer(GeneratingTrainer):
+class GRPOTrainer(PlanningTrainer):
     """TRL's `GRPOTrainer`, with the same arguments and the same update, made faster and open to plugins.
 
     Args:
@@ -67,39 +60,25 @@ class GRPOTrainer(GeneratingTrainer):
         self._set_up_generation()
         self._choose_update_path()
         self._pending_steps: set[int] = set()
+        self._rng = random.Random(self.args.seed)
         self._stages.setup(
             Run(
                 args=self.args,
                 tokenizer=self._tokenizer,
                 stop_token_ids=self._stop_token_ids(),
                 context_length=self._context_length,
+                dataset=self.train_dataset,
                 problems=self._training_problems,
                 log=self._log_value,
-                rng=random.Random(self.args.seed),
+                warn=self._say_once,
+                step=lambda: self.state.global_step,
+                rng=self._rng,
             )
         )
 
     @property
     def plugins(self) -> list[Plugin]:
         return list(self._stages.plugins)
-
-    def _choose_update_path(self) -> None:
-        reason = settings.padding_reason(self)
-        self._scorer = Scorer(self.accelerator, packed=reason is None)
-        if reason:
-            self._say_once(f"The update takes the padded path: {reason}.")
-        statistic = settings.micro_batch_statistic(self)
-        self._whole_micro_batches = statistic is not None
-        if statistic and self._max_tokens_per_pass:
-            raise InputError(f"`max_tokens_per_pass` cannot be combined with {statistic}. Remove one of them.")
-        if statistic:
-            self._say_once(f"The update keeps TRL's micro-batches and skips no row: {statistic} depends on them.")
-
-    @property
-    def _on_policy(self) -> bool:
-        """Whether each generation is used up before the weights change."""
-        cycle = self.args.steps_per_generation * self.num_iterations
-        return not self.model.training or self.args.gradient_accumulation_steps % cycle == 0
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         model.train()
@@ -113,7 +92,10 @@ class GRPOTrainer(GeneratingTrainer):
                     # TRL's own `training_step` would count each pass as a micro-step.
                     loss += super(trl.GRPOTrainer, self).training_step(model, {"pass": next_pass}, num_items_in_batch)
                 self._meter.totals["tokens/forwarded"] += next_pass.forwarded_tokens
+                self._meter.totals["passes_with_advantage"] += next_pass.has_advantage
         self._step += 1
+        if self._step % self.args.steps_per_generation == 0:
+            self._finish_recording()
         return loss
 
     def _due_passes(self, rows: list[dict[str, Any]]) -> list[Pass]:
@@ -133,18 +115,6 @@ class GRPOTrainer(GeneratingTrainer):
         self._pending_steps.clear()
         # With nothing to train on, zero gradients must still reach the optimizer, as they do in TRL.
         return passes or ([Pass([])] if syncs else [])
-
-    @contextmanager
-    def _our_forward(self, model: nn.Module) -> Iterator[None]:
-        """Goes around each use of the scorer, and the backward pass after it."""
-        head_tile = trl_utils._CHUNKED_LOGPROB_CHUNK_SIZE
-        if self.accelerator.device.type == "cpu":
-            trl_utils._CHUNKED_LOGPROB_CHUNK_SIZE = _CPU_HEAD_TILE
-        try:
-            with self._scorer.attention(model):
-                yield
-        finally:
-            trl_utils._CHUNKED_LOGPROB_CHUNK_SIZE = head_tile
 
     @contextmanager
     def _deferred_sync(self, model: nn.Module) -> Iterator[None]:
@@ -168,61 +138,6 @@ class GRPOTrainer(GeneratingTrainer):
             passes = update.passes({0}, self.accelerator.process_index) or [Pass([])]
             return torch.stack([self.compute_loss(model, {"pass": each}) for each in passes]).sum(), None, None
 
-    def _plan(self, rows_by_step: list[list[int]]) -> Update:
-        """Run the plugins on the batch just generated. Every process derives the same plan."""
-        places = {
-            row: MicroBatch(step, process)
-            for process, steps in enumerate(gather_object([rows_by_step]))
-            for step, rows in enumerate(steps)
-            for row in rows
-        }
-        groups = self._groups
-        size = len(groups[0].rollouts)
-        layout = {group.problem: [places[index * size + i] for i in range(size)] for index, group in enumerate(groups)}
-        samples = [rollout for group in groups for rollout in group.rollouts if rollout.source is Source.POLICY]
-        widest = max(len(r.prompt_ids) for r in samples) + max(len(r.completion_ids) for r in samples)
-        max_tokens = self._max_tokens_per_pass or len(rows_by_step[0]) * widest
-        planner = Planner(max_tokens, self._scorer.packed, self.accelerator.num_processes)
-
-        if self.model.training:
-            groups = self._stages.prepare(groups)
-        objective = Objective(groups, layout, AVERAGE_BY_LOSS_TYPE[self.loss_type])
-        if self.importance_sampling_level == "sequence" and any(
-            isinstance(rollout.advantage, Tensor) for rollout in objective.micro_batch
-        ):
-            raise InputError("Per-token advantages cannot be combined with `importance_sampling_level='sequence'`.")
-        update = Update(objective, planner, self.beta != 0, self._whole_micro_batches)
-        self._log_value("rows/skipped", update.skipped_share)
-
-        if not self._on_policy:
-            update.fill("old_logps", lambda _: True, partial(self._score, self.model, planner))
-        if self.beta != 0:
-            with self._reference_model() as reference:
-                update.fill("ref_logps", lambda r: r.term == MAIN_TERM, partial(self._score, reference, planner))
-        return update
-
-    @contextmanager
-    def _reference_model(self) -> Iterator[nn.Module]:
-        if self.ref_model is not None:
-            yield self.ref_model
-            return
-        adapted = self.accelerator.unwrap_model(self.model)
-        with trl_utils.use_adapter(adapted, "ref" if "ref" in adapted.peft_config else None):
-            yield self.model
-
-    @torch.no_grad()
-    def _score(self, model: nn.Module, planner: Planner, rollouts: Sequence[Rollout]) -> dict[Rollout, Tensor]:
-        """Each process scores a share of the rollouts, and all get every result."""
-        index = {rollout: position for position, rollout in enumerate(rollouts)}
-        results = []
-        with self._meter.phase("score"), self._our_forward(model):
-            for shares in planner.deal(planner.split(rollouts)):
-                mine = shares[self.accelerator.process_index]
-                logps = self._scorer.score(model, mine or [FILLER]).logps.cpu()
-                results += [(index[r], logps[row, : len(r.completion_ids)].clone()) for row, r in enumerate(mine)]
-                self._meter.totals["tokens/forwarded"] += sum(map(planner.tokens, shares))
-            return {rollouts[position]: logps for position, logps in gather_object(results)}
-
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Tensor:
@@ -238,6 +153,12 @@ class GRPOTrainer(GeneratingTrainer):
             token_weights=self._stages.token_weights if reweights else None,
         )
         loss_inputs["num_items_in_batch"] = torch.tensor(this_pass.main_tokens, device=scores.logps.device)
+        if self._recording is not None and self.model.training:
+            self._recording.add(dict(zip(rollouts, scores.logps.detach().cpu(), strict=False)))
+        if this_pass.replayed_tokens:
+            clipped = clipped_replay_tokens(rollouts, scores.logps, loss_inputs, self.args)
+            self._meter.totals["clipped_replay"] += float(self.accelerator.reduce(clipped, reduction="sum"))
+            self._meter.totals["replayed_tokens"] += this_pass.replayed_tokens
         with self._corrected_loss_metrics(has_tokens=this_pass.forwarded_tokens > 0):
             return super().compute_loss(scores, loss_inputs, return_outputs, num_items_in_batch) * this_pass.scale
 
@@ -266,3 +187,26 @@ class GRPOTrainer(GeneratingTrainer):
         return super()._get_per_token_logps_and_entropies(
             model, input_ids, attention_mask, logits_to_keep, *args, **kwargs
         )
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        """The last hook before the optimizer, which leaves alone any weight that has no gradient."""
+        grad_norm = super()._get_grad_norm(model, grad_norm=grad_norm)
+        # A float16 loss scaler skips such steps by itself, and DeepSpeed has stepped already.
+        if self.accelerator.scaler is None and not self.is_deepspeed_enabled and not math.isfinite(grad_norm):
+            model.zero_grad(set_to_none=True)
+            self._meter.totals["passes_with_advantage"] = 0
+            self._say_once(f"Step {self.state.global_step + 1} was skipped: its gradient is not finite.")
+        return grad_norm
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        if self.args.should_save:
+            values = {"rng": self._rng.getstate(), "effective_steps": self._meter.effective_steps}
+            checkpoint.save_state(output_dir, self._stages.using("state_dict"), values)
+
+    def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
+        super()._load_optimizer_and_scheduler(folder)
+        if folder is not None and (values := checkpoint.load_state(folder, self._stages.using("state_dict"))):
+            version, words, spare_gaussian = values["rng"]
+            self._rng.setstate((version, tuple(words), spare_gaussian))
+            self._meter.effective_steps = values["effective_steps"]

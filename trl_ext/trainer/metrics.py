@@ -27,9 +27,10 @@ _TOTALS = (
 class StepMeter(TrainerCallback):
     """Sums seconds and tokens over each optimizer step."""
 
-    def __init__(self, log: Callable[[str, float], None], device: torch.device) -> None:
-        self._log, self._device = log, device
+    def __init__(self, metrics: Callable[[], dict[str, list[float]]], device: torch.device) -> None:
+        self._metrics, self._device = metrics, device
         self.totals: dict[str, float] = defaultdict(float)
+        self.effective_steps = 0
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -46,9 +47,14 @@ class StepMeter(TrainerCallback):
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self.totals["time/optimizer"] = self._now() - self._optimizer_start
-        self._log("step_time", self._optimizer_start - self._step_start)
+        metrics = self._metrics()
+        metrics["step_time"].append(self._optimizer_start - self._step_start)
         for name in _TOTALS:
-            self._log(name, self.totals[name])
+            metrics[name].append(self.totals[name])
+        self.effective_steps += bool(self.totals["passes_with_advantage"])
+        metrics["effective_steps"] = [self.effective_steps]  # a running count, not to be averaged
+        if self.totals["replayed_tokens"]:
+            metrics["replay/clip_fraction"].append(self.totals["clipped_replay"] / self.totals["replayed_tokens"])
 
     def _now(self) -> float:
         if self._device.type != "cpu":
@@ -56,15 +62,13 @@ class StepMeter(TrainerCallback):
         return time.perf_counter()
 
 
-def own_sample_metrics(
-    rollouts: Sequence[Rollout], rewards_per_function: Tensor, function_names: Sequence[str], stop_ids: Sequence[int]
+def sample_metrics(
+    own: Sequence[Rollout], rewards_per_function: Tensor, function_names: Sequence[str], stop_ids: Sequence[int]
 ) -> list[tuple[str, float]]:
     """TRL's reward and length metrics, over the rows that the policy sampled."""
-    is_own = [rollout.source is Source.POLICY for rollout in rollouts]
-    own = [rollout for rollout in rollouts if rollout.source is Source.POLICY]
     rewards = torch.tensor([rollout.reward for rollout in own])
     metrics = [("reward", float(rewards.nanmean())), ("reward_std", reward_std(rewards))]
-    for name, values in zip(function_names, rewards_per_function[is_own].T, strict=True):
+    for name, values in zip(function_names, rewards_per_function.T, strict=True):
         metrics += [(f"rewards/{name}/mean", float(values.nanmean())), (f"rewards/{name}/std", reward_std(values))]
 
     lengths = [len(rollout.completion_ids) for rollout in own]
@@ -74,3 +78,19 @@ def own_sample_metrics(
         statistics = {"mean": sum(counts) / len(counts), "min": min(counts), "max": max(counts)}
         metrics += [(f"completions/{statistic}_{name}", float(value)) for statistic, value in statistics.items()]
     return metrics
+
+
+def clipped_replay_tokens(rollouts: Sequence[Rollout], logps: Tensor, inputs: dict[str, Tensor], args: Any) -> Tensor:
+    """How many replayed tokens the loss clips. TRL counts them together with the fresh ones."""
+    replayed = [row for row, rollout in enumerate(rollouts) if rollout.source is Source.REPLAY]
+    mask, advantages = inputs["completion_mask"][replayed], inputs["advantages"][replayed]
+    log_ratio = (logps.detach() - inputs["old_per_token_logps"])[replayed]
+    if args.importance_sampling_level == "sequence":
+        log_ratio = log_ratio.sum(dim=1, keepdim=True) / mask.sum(dim=1, keepdim=True).clamp(min=1)
+    low, high = 1 - args.epsilon, 1 + (args.epsilon if args.epsilon_high is None else args.epsilon_high)
+    if args.loss_type == "cispo":
+        low, high = 0, args.epsilon_high
+    elif args.loss_type in ("sapo", "vespo"):  # these fade a ratio out, and clip nothing
+        low, high = 0, torch.inf
+    ratio = log_ratio.exp()
+    return ((((ratio < low) & (advantages < 0)) | ((ratio > high) & (advantages > 0))) * mask).sum()
