@@ -11,9 +11,15 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 PROMPTS_PER_STEP, GROUP_SIZE, MICRO_BATCH = 4, 8, 8
-WORKLOADS = {"half": "Half of the groups equal", "none": "No group equal"}
+WORKLOADS = {
+    "half": "Half of the groups equal",
+    "none": "No group equal",
+    "replay": "Half equal, the same 4 problems each step; ours with RePO",
+    "ei": "Half equal; ours with EI",
+}
 FILLER = " Think about what the question asks, and then give a short answer."
 
 
@@ -27,8 +33,8 @@ def make_dataset(tokenizer, steps, prompt_tokens, workload):
         prompt = problem["prompt"]
         while len(tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]) < prompt_tokens - 7:
             prompt[0]["content"] += FILLER
-        rows.append({"prompt": prompt, "is_equal": workload == "half" and index % 2 == 0})
-    return Dataset.from_list(rows)
+        rows.append({"prompt": prompt, "is_equal": workload != "none" and index % 2 == 0})
+    return Dataset.from_list(rows[:PROMPTS_PER_STEP] if workload == "replay" else rows)
 
 
 def measure(side, workload, options):
@@ -58,6 +64,13 @@ def measure(side, workload, options):
         steps[-1]["generation"] = now() - steps[-1]["start"]
         return [0.0 if equal else float(row % 2) for row, equal in enumerate(is_equal)]
 
+    class TimedEI(trl_ext.ExpectedImprovement):
+        def estimate(self, groups):
+            start = now()
+            groups = super().estimate(groups)
+            steps[-1]["ei"] = now() - start
+            return groups
+
     tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="left")
     dataset = make_dataset(tokenizer, options.steps + 1, options.prompt_tokens, workload)
     with tempfile.TemporaryDirectory() as output_dir:
@@ -76,7 +89,8 @@ def measure(side, workload, options):
             save_strategy="no",
             disable_tqdm=True,
         )
-        trainer_class = trl.GRPOTrainer if side == "Stock TRL" else trl_ext.GRPOTrainer
+        plugins = {"replay": [trl_ext.Replay()], "ei": [TimedEI()]}.get(workload, [])
+        trainer_class = trl.GRPOTrainer if side == "Stock TRL" else partial(trl_ext.GRPOTrainer, plugins=plugins)
         trainer = trainer_class(options.model, reward, config, dataset, processing_class=tokenizer, callbacks=[Clock])
         trainer.remove_callback(PrinterCallback)
         trainer.train()
@@ -90,6 +104,8 @@ def measure(side, workload, options):
         "step": statistics.mean(step["step"] for step in timed),
         "generation": statistics.mean(step["generation"] for step in timed),
         "update": statistics.mean(step["step"] - step["generation"] for step in timed),
+        "ei": statistics.mean(step.get("ei", 0) for step in timed),
+        "hit_rate": statistics.mean(log.get("replay/hit_rate", 0) for log in logs),
         "memory": (torch.cuda.max_memory_allocated() if on_gpu else host_peak) / 1e9,
         "prompt": statistics.mean(map(len, prompts)),
         "completion": statistics.mean(log["completions/mean_length"] for log in logs),
@@ -122,7 +138,11 @@ def main():
             )
         stock, ours = results
         ratios = " | ".join(f"**{stock[name] / ours[name]:.1f}x**" for name in ("step", "generation", "update"))
-        print(f"| | Speed-up | {ratios} | | |", flush=True)
+        remarks = {
+            "replay": f"; hit rate {ours['hit_rate']:.0%}",
+            "ei": f"; EI takes {ours['ei'] * 1000:.1f} ms, {ours['ei'] / ours['step']:.3%} of a step",
+        }
+        print(f"| | Speed-up{remarks.get(workload, '')} | {ratios} | | |", flush=True)
 
 
 if __name__ == "__main__":

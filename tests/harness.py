@@ -1,6 +1,7 @@
 """Runs `train()` and records what it sampled and what reached the optimizer."""
 
 import json
+import math
 import random
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,7 +46,7 @@ def problems(**columns):
 
 
 def checksum_reward(ids, flat):
-    return 0.5 if flat else sum((index + 2) * token for index, token in enumerate(ids)) % 101 / 100
+    return 0.5 if flat else math.sin(sum((index + 2) * token for index, token in enumerate(ids))) ** 2
 
 
 @dataclass

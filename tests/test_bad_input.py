@@ -7,6 +7,7 @@ import sys
 import pytest
 import trl
 from harness import SETTINGS, build, problems, train
+from tiny_models import make_tokenizer
 
 from trl_ext import GRPOTrainer, InputError
 from trl_ext.rewards import math_reward
@@ -46,6 +47,13 @@ def test_refused_before_training(tiny, options, message):
 def test_the_math_reward_needs_its_answers(tiny):
     with pytest.raises(InputError, match="`math_reward` needs a column `answer`"):
         GRPOTrainer(tiny(), math_reward, trl.GRPOConfig("out", **SETTINGS), problems())
+
+
+def test_a_tokenizer_without_a_chat_template(tiny):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = None
+    with pytest.raises(InputError, match="has no chat template"):
+        build(tiny(), dataset=chats(*"1234"), processing_class=tokenizer)
 
 
 def test_an_unknown_model(tmp_path):

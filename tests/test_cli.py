@@ -12,6 +12,7 @@ from tiny_models import TEXT, load_model
 from trl_ext.cli import main
 from trl_ext.cli.recipe_file import read_recipe
 from trl_ext.cli.settings import parse_settings
+from trl_ext.cli.train import build_trainer
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 MINIMAL = "method: rl_plus\nmodel_name_or_path: ./no/such/model\ndataset_name: word_problems\n"
@@ -122,6 +123,8 @@ def test_values_as_people_write_them():
         (MINIMAL, [], "Cannot load the model './no/such/model'"),
         (MINIMAL, ["--dataset_name", "absent.jsonl"], "There is no file absent.jsonl"),
         (MINIMAL + "eval_strategy: epoch", [], "nothing to evaluate on"),
+        (MINIMAL + "train_size: 1\ngradient_accumulation_steps: 2", [], "1 training problems, and one batch takes 2"),
+        (MINIMAL + "resume_from_checkpoint: true\noutput_dir: out", [], "There is no whole checkpoint in out"),
         ("method: grpo", [], "`model_name_or_path` is not set"),
         ("- a list", [], "must hold `field: value` lines"),
     ],
@@ -131,6 +134,24 @@ def test_faults_end_in_a_message(text, flags, message):
     with pytest.raises(SystemExit) as stop:
         main(["train", "r.yaml", *flags])
     assert message in str(stop.value)
+
+
+def test_an_adapter_trains_in_float32_over_narrow_frozen_weights(small):
+    trainer = build_trainer(parse_settings(read_recipe("cpu/grpo"), [*small, "--use_peft", "--bf16", "true"]))
+    kinds = {(weight.requires_grad, weight.dtype) for weight in trainer.model.parameters()}
+    assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
+
+
+def test_resumes_from_the_latest_checkpoint(small):
+    flags = [
+        "train",
+        "cpu/combined",
+        *small,
+        *["--train_size", "4", "--eval_size", "0", "--save_strategy", "steps", "--save_steps", "2"],
+    ]
+    main(flags)
+    main([*flags, "--max_steps", "3", "--resume_from_checkpoint", "true"])
+    assert [log["replay/hit_rate"] for log in history() if "reward" in log] == [0, 1, 1]
 
 
 def test_an_unknown_recipe_lists_the_packaged_ones():

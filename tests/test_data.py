@@ -24,10 +24,10 @@ def test_gsm8k_layout(write):
     assert row == {"prompt": prompt, "answer": "1,800", "trace": "So 2*9 = 18.\n#### 1,800", "id": 7}
 
 
-def test_math_layout_reads_the_last_box(write, caplog):
-    solutions = [r"Not $\boxed{1}$ but $\boxed{\left\{\frac{1}{2}\right.}$.", r"It is $\boxed 2$.", "No box."]
+def test_math_layout_reads_the_boxes(write, caplog):
+    solutions = [r"$\boxed{1}$ and $\boxed{\left\{\frac{1}{2}\right.}$.", r"It is $\boxed 2$.", "No box."]
     loaded = load_problems(write(*({"problem": "Q", "solution": text} for text in solutions)))
-    assert list(loaded["answer"]) == [r"\left\{\frac{1}{2}\right.", "2", None]
+    assert list(loaded["answer"]) == [r"1, \left\{\frac{1}{2}\right.", "2", None]
     assert list(loaded["trace"]) == solutions
     assert "1 rows" in caplog.text
     assert "the first is row 2" in caplog.text
@@ -79,7 +79,7 @@ def test_published_solutions_earn_their_own_answers(samples, name, size):
     loaded = load_problems(samples / name)
     assert len(loaded) == size
     rewards = math_reward(loaded["trace"], loaded["answer"])
-    assert rewards.count(1.0) >= 0.99 * size
+    assert rewards == [1.0] * size
     assert not any("<<" in trace for trace in loaded["trace"])
 
 

@@ -134,6 +134,17 @@ def test_dropout_is_off_while_sampling_and_back_after(tiny):
     assert all(module.training for module in model.modules())
 
 
+def test_frozen_weights_are_cast_once_under_autocast(tiny):
+    model = load_model(tiny()).requires_grad_(False)
+    with torch.autocast("cpu", torch.bfloat16), torch.profiler.profile(record_shapes=True) as profile:
+        Decoder(Sampler(), frozenset(), 10).generate(model, [[4, 5, 6]])
+    casts = [
+        event for event in profile.events() if event.name == "aten::_to_copy" and event.input_shapes[0] == [32, 48]
+    ]
+    assert len(casts) == model.config.num_hidden_layers
+    assert not any(weight.requires_grad for weight in model.parameters())
+
+
 def test_completions_stop_at_the_context(tiny, caplog):
     result = train(tiny("gpt2", context=16))
     assert max(len(row.prompt + row.completion) for row in result.batches[0]) == 16

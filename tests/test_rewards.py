@@ -2,9 +2,14 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import trl
+from datasets import Dataset
+from harness import SETTINGS
 from hypothesis import given
 from hypothesis import strategies as st
+from tiny_models import TEXT
 
+from trl_ext import GRPOTrainer
 from trl_ext.rewards import math_reward
 
 
@@ -29,6 +34,33 @@ from trl_ext.rewards import math_reward
         ("The answer is 17 or 18.", "18", 0.0),
         (r"<think>\boxed{18}</think>It is 19.", "18", 0.0),
         (r"<think>\boxed{18}", "18", 0.0),
+        ("We need to add: 11 + 2", "13", 0.0),
+        ("We need to add: 11 + 2 =", "13", 0.0),
+        ("We need to add: 11 + 2 =", "2", 0.0),
+        ("The answer is 11 + 2.", "13", 0.0),
+        ("The answer is 11 + 2 = 13.", "13", 1.0),
+        ("#### 11 + 2", "13", 0.0),
+        (r"\boxed{6 \times 3}", "18", 0.0),
+        (r"\boxed{1.8 \times 10^{1}}", "18", 1.0),
+        ("So she has 48/2", "24", 0.0),
+        ("So she has 3/4 of it.", "0.75", 1.0),
+        (r"So she has $\frac{1}{2}$.", "2", 0.0),
+        (r"So she has $\frac{1}{2}$.", "0.5", 1.0),
+        ("It falls to -5 degrees.", "-5", 1.0),
+        ("She earns $1,250.50 a week.", "1250.5", 1.0),
+        ("#### **18**", "18", 1.0),
+        ("The answer is:\n$$\n18\n$$", "18", 1.0),
+        (r"Put the answer in \boxed{}. So \boxed{18}.", "18", 1.0),
+        ("The answer is 18 (9 x 2).", "18", 1.0),
+        ("Final answer: 18\nStep 3 checks it.", "18", 1.0),
+        ("1, 2, 3, 4, 17, 18", "18", 0.0),
+        ("The answer is 18 million.", "18", 0.0),
+        (r"\boxed{0.00001}", 1e-05, 1.0),
+        (r"\boxed{3e4}", "2e6", 0.0),
+        (r"\boxed{2} and \boxed{1}", "1, 2", 1.0),
+        (r"\boxed{33}", "32 / 96 = 33%\n#### 33", 1.0),
+        (r"\boxed{seat}", r"\text{east}", 0.0),
+        (r"\boxed{52_6}", "52_8", 0.0),
         ("", "18", 0.0),
         ("18", None, None),
         ("18", " ", None),
@@ -36,7 +68,25 @@ from trl_ext.rewards import math_reward
 )
 def test_grades(completion, gold, expected):
     as_messages = [{"role": "assistant", "content": completion}]
-    assert math_reward([completion, as_messages], [gold, gold], prompts=["", ""]) == [expected, expected]
+    as_parts = [{"role": "assistant", "content": [{"type": "text", "text": completion}]}]
+    assert math_reward([completion, as_messages, as_parts], [gold] * 3, prompts=[""] * 3) == [expected] * 3
+
+
+def test_reasoning_that_the_prompt_opened_must_close(tiny):
+    replies = ["It is 18", "hm</think>It is 18"] * 2
+
+    def rollout(prompts, trainer):
+        ids = [trainer.processing_class(texts)["input_ids"] for texts in (prompts, replies)]
+        return {"prompt_ids": ids[0], "completion_ids": ids[1], "logprobs": None}
+
+    def mean_reward(prompt):
+        config = trl.GRPOConfig("out", **SETTINGS | {"gradient_accumulation_steps": 1})
+        dataset = Dataset.from_list([{"prompt": prompt, "answer": "18"}])
+        trainer = GRPOTrainer(tiny(alphabet=TEXT), math_reward, config, dataset, rollout_func=rollout)
+        trainer.train()
+        return trainer.state.log_history[0]["reward"]
+
+    assert (mean_reward("Q"), mean_reward("Q<think>\n")) == (1.0, 0.5)
 
 
 @given(a=st.integers(-(10**9), 10**9), offset=st.integers(-2, 2), form=st.sampled_from([r"\boxed{%s}", "#### %s"]))

@@ -27,5 +27,5 @@ def main(argv: Sequence[str] | None = None) -> None:
         from trl_ext.cli.train import run
 
         run(recipe, arguments.overrides)
-    except InputError as error:
+    except (InputError, OSError) as error:  # the second: unreadable weights, a full disk
         sys.exit(f"trl-ext: error: {error}")

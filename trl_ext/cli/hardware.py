@@ -13,13 +13,16 @@ _SMALLEST_BFLOAT16_RATE = 1e-4
 
 
 def hardware_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings to add to those that the user gave. Weights stay float32; only the arithmetic is narrowed."""
+    """The settings to add to those that the user gave. Trained weights stay float32."""
     use_cpu = values["use_cpu"] or not torch.accelerator.is_available()
     defaults: dict[str, Any] = {"use_cpu": use_cpu}
     if use_cpu:
         defaults["dataloader_pin_memory"] = False
     if values["bf16"] is None and not values["fp16"]:
         defaults["bf16"] = _has_fast_bfloat16(use_cpu)
+    if values["dtype"] is None:
+        # Under an adapter the model's own weights are frozen, so there is no update to round away.
+        defaults["dtype"] = "bfloat16" if values["use_peft"] and defaults.get("bf16", values["bf16"]) else "float32"
     return defaults
 
 
@@ -35,8 +38,7 @@ def warn_of_rounded_updates(model: torch.nn.Module, args: Any) -> None:
 
 def _has_fast_bfloat16(use_cpu: bool) -> bool:
     if use_cpu:
-        capabilities = torch.cpu.get_capabilities()
-        return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+        return torch.cpu._is_avx512_bf16_supported()
     if torch.cuda.is_available():
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.xpu.is_available()

@@ -24,6 +24,7 @@ class DataConfig:
     dataset_train_split: str = setting("train", "The split of a Hub dataset to train on.")
     dataset_test_split: str | None = setting(None, "The split to evaluate on, in place of held-out training rows.")
     eval_dataset_name: str | None = setting(None, "Another dataset to evaluate on.")
+    eval_dataset_config: str | None = setting(None, "Its configuration.")
     train_size: int | None = setting(None, "How many problems to train on; by default all.")
     eval_size: int | None = setting(None, "How many problems to evaluate on, before and after training.")
     system_prompt: str | None = setting(None, "Opens each prompt.")
@@ -57,6 +58,7 @@ def parse_settings(recipe: Mapping[str, Any], overrides: Sequence[str]) -> Setti
     parser = _Parser(classes, prog="trl-ext train RECIPE", allow_abbrev=False)
     hints = {name: hint for cls in classes for name, hint in get_type_hints(cls).items()}
     types = {f.name: hints[f.name] for cls in classes for f in fields(cls) if f.init}
+    parser.set_defaults(dtype=None)  # left to `hardware_defaults`
     recipe_flags = []
     for name, value in recipe.items():
         if name == "method":
@@ -83,6 +85,8 @@ def parse_settings(recipe: Mapping[str, Any], overrides: Sequence[str]) -> Setti
 
 def _as_flags(parser: _Parser, name: str, value: Any, hint: Any) -> list[str]:
     """Numbers and words go through the parser as flags do, which checks their types. The rest become its defaults."""
+    if name == "resume_from_checkpoint" and isinstance(value, bool):
+        value = str(value)
     if not isinstance(value, NoneType | bool | dict | list):
         return [f"--{name}={value}"]
     options = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]

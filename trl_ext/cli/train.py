@@ -1,23 +1,28 @@
 """`trl-ext train`."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import trl
 from datasets import Dataset
 from transformers import ProgressCallback
+from transformers.trainer_utils import get_last_checkpoint
 
 from trl_ext.cli.hardware import warn_of_rounded_updates
 from trl_ext.cli.progress import RewardProgress
 from trl_ext.cli.settings import GENERATED_DATASET, DataConfig, Settings, parse_settings
 from trl_ext.data import load_problems, word_problems
+from trl_ext.data.loading import is_file_name
 from trl_ext.errors import InputError
 from trl_ext.rewards import math_reward
 from trl_ext.trainer import GRPOTrainer
 
 
 def run(recipe: Mapping[str, Any], overrides: Sequence[str]) -> None:
-    trainer = build_trainer(parse_settings(recipe, overrides))
+    settings = parse_settings(recipe, overrides)
+    checkpoint = _checkpoint_to_resume(settings.training)
+    trainer = build_trainer(settings)
     args, say = trainer.args, trainer.accelerator.print
     precision = "bfloat16" if args.bf16 else "float16" if args.fp16 else "the weights' precision"
     say(f"Training on {args.device.type}, {len(trainer.train_dataset)} problems, computing in {precision}.")
@@ -27,9 +32,9 @@ def run(recipe: Mapping[str, Any], overrides: Sequence[str]) -> None:
         before = trainer.evaluate()["eval_reward"]
         say(f"Held-out accuracy before training: {_percent(before)}")
     earlier_logs = trainer.state.log_history
-    trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
+    trainer.train(resume_from_checkpoint=checkpoint)
     trainer.save_model()
-    if not args.resume_from_checkpoint:
+    if checkpoint is None:
         trainer.state.log_history[:0] = earlier_logs  # `train` starts a new history
     if evaluates:
         after = trainer.evaluate()["eval_reward"]
@@ -39,11 +44,30 @@ def run(recipe: Mapping[str, Any], overrides: Sequence[str]) -> None:
     trainer.accelerator.end_training()
 
 
+def _checkpoint_to_resume(args: Any) -> str | None:
+    wanted = args.resume_from_checkpoint
+    if wanted is None or wanted.lower() == "false":
+        return None
+    if wanted.lower() == "true":
+        wanted = get_last_checkpoint(args.output_dir) if Path(args.output_dir).is_dir() else None
+    if wanted is None or not Path(wanted, "trainer_state.json").is_file():
+        raise InputError(
+            f"There is no whole checkpoint in {wanted or args.output_dir}. Check `resume_from_checkpoint`."
+        )
+    return wanted
+
+
 def build_trainer(settings: Settings) -> GRPOTrainer:
     model, args = settings.model, settings.training
     train_dataset, eval_dataset = _load_datasets(settings.data)
     if size := settings.data.train_size:
         train_dataset = train_dataset.shuffle(seed=0).take(min(size, len(train_dataset)))
+    per_generation = args.generation_batch_size // args.num_generations
+    if len(train_dataset) < per_generation:
+        raise InputError(
+            f"There are {len(train_dataset)} training problems, and one batch takes {per_generation}. Add problems, "
+            "or lower `per_device_train_batch_size` or `gradient_accumulation_steps`."
+        )
     if eval_dataset is None and args.eval_strategy != "no":
         raise InputError("`eval_strategy` is set, but there is nothing to evaluate on. Set `eval_size`.")
     group_size, batch = args.num_generations_eval or args.num_generations, args.eval_batch_size * args.world_size
@@ -80,12 +104,14 @@ def _load_datasets(data: DataConfig) -> tuple[Dataset, Dataset | None]:
         raise InputError(f"`eval_size` is {data.eval_size}, but must be 0 or more.")
     if data.train_size is not None and data.train_size < 1:
         raise InputError(f"`train_size` is {data.train_size}, but must be 1 or more.")
+    if data.eval_dataset_config and not data.eval_dataset_name:
+        raise InputError("`eval_dataset_config` needs `eval_dataset_name`.")
     train = load(data.dataset_name, data.dataset_train_split, data.dataset_config)
     if data.eval_size == 0:
         return train, None
     if data.eval_dataset_name:
-        default_split = "test" if data.eval_dataset_name == GENERATED_DATASET else "train"
-        held_out = load(data.eval_dataset_name, data.dataset_test_split or default_split, None)
+        default_split = "train" if is_file_name(data.eval_dataset_name) else "test"
+        held_out = load(data.eval_dataset_name, data.dataset_test_split or default_split, data.eval_dataset_config)
     elif data.dataset_test_split or (data.eval_size and data.dataset_name == GENERATED_DATASET):
         held_out = load(data.dataset_name, data.dataset_test_split or "test", data.dataset_config)
     elif data.eval_size:

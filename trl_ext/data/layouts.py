@@ -29,7 +29,7 @@ class Layout:
         elif isinstance(answer, str) and (final := _GSM8K_ANSWER.search(answer)):
             answer, trace = final[1], trace or _CALCULATOR_NOTE.sub("", answer)
         elif self.answer == "solution" and isinstance(answer, str):  # MATH
-            answer = next(reversed(boxed_answers(answer)), None)
+            answer = ", ".join(dict.fromkeys(boxed_answers(answer)))
         if not isinstance(answer, str | int | float | None) or not isinstance(trace, str | None):
             raise InputError(f"{where} needs one string or number as its answer, and one string as its solution.")
         return {

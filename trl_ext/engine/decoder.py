@@ -1,7 +1,8 @@
 """Generation without vLLM: each prompt is prefilled once, and finished rows leave the batch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,7 +42,7 @@ class Decoder:
         context = context_length(model) or math.inf
         limits = [min(self.max_new_tokens, context - len(prompt)) for prompt in prompts]
         running = list(range(len(prompts)))
-        with custom_attention(model), without_dropout(model):
+        with custom_attention(model), without_dropout(model), _cast_once(model):
             logits, cache = _prefill(model, [tuple(prompt) for prompt in prompts])
             while True:
                 finished = []
@@ -96,3 +97,17 @@ def _forward_prompts(model: Any, prompts: list[tuple[int, ...]], states: PromptS
     # Left on the CPU, the indices suit whichever device the last layer is on.
     last_tokens = torch.tensor([outputs[0] for outputs in pack.outputs])
     return model(**inputs, logits_to_keep=last_tokens, use_cache=False).logits[0]
+
+
+@contextmanager
+def _cast_once(model: Any) -> Iterator[None]:
+    """Autocast keeps its copy of a weight only if that requires a gradient, and would recast LoRA's base each token."""
+    frozen = [weight for weight in model.parameters() if weight.dtype == torch.float32 and not weight.requires_grad]
+    frozen = [weight for weight in frozen if type(weight) is torch.nn.Parameter]  # not quantised storage
+    for weight in frozen:
+        weight.requires_grad_(True)
+    try:
+        yield
+    finally:
+        for weight in frozen:
+            weight.requires_grad_(False)

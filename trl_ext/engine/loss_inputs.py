@@ -16,33 +16,36 @@ TokenWeights = Callable[[Rollout, Tensor, Tensor], Sequence[Tensor]]
 
 def to_rollouts(
     batch: Mapping[str, Tensor],
-    lengths: Sequence[int],
+    completions: Sequence[Sequence[int]],
     rewards: Sequence[float],
     sources: Sequence[Source],
     logps_are_old: bool,
 ) -> list[Rollout]:
     """`logps_are_old` says that the training model itself reported the batch's sampling log-probs."""
-    batch = {name: value.cpu() for name, value in batch.items()}
-    action_mask = (batch["completion_mask"] * batch.get("tool_mask", 1)).bool()
+    batch = {name: value.cpu() for name, value in batch.items() if isinstance(value, Tensor)}
+    batch["action_mask"] = (batch["completion_mask"] * batch.get("tool_mask", 1)).bool()
 
-    def tokens(name: str, row: int) -> Tensor | None:
-        # A copy, because a slice would carry the whole batch's storage to the other processes.
-        sampled = name in batch and sources[row] is Source.POLICY
-        return batch[name][row, : lengths[row]].clone() if sampled else None
+    def tokens(name: str, row: int) -> Tensor:
+        # TRL trims columns that no row trains. The copy keeps the rest of the batch from travelling with the row.
+        values = batch[name][row, : len(completions[row])]
+        return torch.cat([values, values.new_zeros(len(completions[row]) - len(values), *values.shape[1:])])
+
+    def if_sampled(name: str, row: int) -> Tensor | None:
+        return tokens(name, row) if name in batch and sources[row] is Source.POLICY else None
 
     return [
         Rollout(
             prompt_ids=tuple(batch["prompt_ids"][row][batch["prompt_mask"][row].bool()].tolist()),
-            completion_ids=batch["completion_ids"][row, :length].clone(),
-            action_mask=action_mask[row, :length].clone(),
+            completion_ids=torch.tensor(ids, dtype=torch.long),
+            action_mask=tokens("action_mask", row),
             reward=rewards[row],
             source=sources[row],
             advantage=float(batch["advantages"][row]),
-            old_logps=tokens("sampling_per_token_logps", row) if logps_are_old else None,
-            sampler_logps=None if logps_are_old else tokens("sampling_per_token_logps", row),
-            support_ids=tokens("sampling_mask", row),
+            old_logps=if_sampled("sampling_per_token_logps", row) if logps_are_old else None,
+            sampler_logps=None if logps_are_old else if_sampled("sampling_per_token_logps", row),
+            support_ids=if_sampled("sampling_mask", row),
         )
-        for row, length in enumerate(lengths)
+        for row, ids in enumerate(completions)
     ]
 
 

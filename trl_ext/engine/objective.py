@@ -39,13 +39,14 @@ class MicroBatch:
     process: int
 
 
+Layout = Mapping[Problem, Sequence[MicroBatch]]
+"""For each problem generated, the micro-batch of each of its rows."""
+
+
 class Objective:
     """One generation's rollouts, with each term's weight folded into their advantages."""
 
-    def __init__(
-        self, groups: Sequence[Group], layout: Mapping[Problem, Sequence[MicroBatch]], average: Average
-    ) -> None:
-        """`layout` gives, for each problem generated, the micro-batch of each of its rows."""
+    def __init__(self, groups: Sequence[Group], layout: Layout, average: Average) -> None:
         self._average = average
         group_size = len(next(iter(layout.values())))
         micro_batches = {micro_batch for places in layout.values() for micro_batch in places}

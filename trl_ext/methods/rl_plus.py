@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from trl_ext.engine.thinking import opens_thinking
 from trl_ext.errors import InputError, require_choice
 from trl_ext.functional import TRACE_ESTIMATORS, trace_weights
 from trl_ext.plugin import Plugin
@@ -88,7 +89,7 @@ class ExternalTraces(Plugin):
 
     def _encode(self, trace: str, problem: Problem) -> list[int]:
         tokenizer, stop_ids = self.run.tokenizer, self.run.stop_token_ids
-        if tokenizer.decode(problem.prompt_ids[-16:]).rstrip().endswith("<think>"):
+        if opens_thinking(tokenizer, problem.prompt_ids):
             trace = re.sub(r"\A\s*<think>\n?", "", trace)
         stop_texts = tuple(filter(None, (tokenizer.decode([token]) for token in stop_ids)))
         while closing := next((text for text in stop_texts if trace.rstrip().endswith(text)), None):

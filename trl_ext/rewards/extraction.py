@@ -8,10 +8,13 @@ _UNBRACED = re.compile(r"[^\s${}]+")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _MARKED_LINE = re.compile(r"^(?:####|A:)[ \t]*(\S.*)$", re.MULTILINE)
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n")
+_DISPLAY = re.compile(r"\$\$[^$]{0,2000}\$\$|\\\[[^\[]{0,2000}?\\\]")
+_ANNOUNCEMENT = re.compile(r"\banswer\**(?: is:?|:)[\s*]*", re.IGNORECASE)
+_MATHEMATICS = re.compile(r"\d|\$|\\[(\[]")
 
 
 def boxed_answers(text: str) -> list[str]:
-    r"""The contents of each complete, outermost `\boxed{...}`."""
+    r"""The contents of each complete, outermost, non-empty `\boxed{...}`."""
     answers, position = [], 0
     while box := _BOX.search(text, position):
         position = box.end()
@@ -27,7 +30,7 @@ def boxed_answers(text: str) -> list[str]:
                 break
         else:
             break
-    return answers
+    return [answer for answer in answers if answer.strip()]
 
 
 def visible_reply(text: str) -> str:
@@ -44,6 +47,11 @@ def marked_answers(reply: str) -> list[str]:
     return tagged or _MARKED_LINE.findall(reply.rstrip().rpartition("\n")[2])
 
 
-def closing_sentence(reply: str) -> str:
-    """The last sentence with a digit or mathematics in it."""
-    return next((s for s in reversed(_SENTENCE_END.split(reply)) if re.search(r"\d|\$|\\[(\[]", s)), "")
+def closing_statement(reply: str) -> tuple[str, bool]:
+    """The sentence after the last "answer is", and true; or else the last sentence with mathematics, and false."""
+    reply = _DISPLAY.sub(lambda block: " ".join(block[0].split()), reply)
+    *before, announced = _ANNOUNCEMENT.split(reply)
+    sentence = _SENTENCE_END.split(announced, maxsplit=1)[0]
+    if before and _MATHEMATICS.search(sentence):
+        return sentence, True
+    return next((s for s in reversed(_SENTENCE_END.split(reply)) if _MATHEMATICS.search(s)), ""), False

@@ -3,48 +3,85 @@
 import re
 import threading
 from collections.abc import Sequence
-from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
 import math_verify
 
-from trl_ext.rewards.extraction import closing_sentence, marked_answers, visible_reply
+from trl_ext.rewards.extraction import closing_statement, marked_answers, visible_reply
+from trl_ext.rewards.numbers import has_undone_arithmetic, plain_number, stated_number
 
 MAX_ANSWER_CHARACTERS = 2000
 _TIME_LIMIT_SECONDS = 5
 _TINY = 1e-3
-_PLAIN_NUMBER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?")
-_WORDS = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}\s")
-_CANDIDATES = re.compile(r"\d\W*\s(?:or|maybe|perhaps)\s\W*\d")
+_WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}(?![a-zA-Z(])")
+_SYMBOLIC = re.compile(r"\\(?:[dt]?frac|sqrt|pi)|\^")
+_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mbox)\s*\{([^{}]*)\}")
+_OTHER_BASE = re.compile(r"\d_\{?(\d+)")
 
 
-def math_reward(completions: Sequence[Any], answer: Sequence[Any], **kwargs: Any) -> list[float | None]:
-    """1.0 where a completion's final answer equals `answer`, 0.0 where not, and `None` for an unreadable gold."""
-    texts = [c if isinstance(c, str) else c[-1].get("content") or "" for c in completions]
-    return [_grade(text, gold) for text, gold in zip(texts, answer, strict=True)]
+def math_reward(
+    completions: Sequence[Any], answer: Sequence[Any], still_thinking: Sequence[bool] = (), **kwargs: Any
+) -> list[float | None]:
+    """1.0 where a completion's final answer equals `answer`, 0.0 where not, and `None` for an unreadable gold.
+
+    `still_thinking`, which our trainer supplies, marks completions that never closed the prompt's `<think>`.
+    """
+    rows = zip(completions, answer, still_thinking or [False] * len(completions), strict=True)
+    return [_grade("" if unfinished else _text(completion), gold) for completion, gold, unfinished in rows]
+
+
+def _text(completion: Any) -> str:
+    content = completion if isinstance(completion, str) else completion[-1].get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
 
 
 def _grade(text: str, gold: Any) -> float | None:
-    gold = "" if gold is None else _trim(str(gold))
-    if not gold or not (_PLAIN_NUMBER.fullmatch(gold) or _parse_latex(gold)):
+    gold = "" if gold is None else str(gold)
+    gold = _trim(", ".join(dict.fromkeys(marked_answers(gold))) or gold)  # it may be a whole solution
+    if not gold or (plain_number(gold) is None and not _parse_latex(gold)):
         return None
     reply = visible_reply(text)
-    if marked := {_trim(candidate) for candidate in marked_answers(reply)}:
-        # Listing several candidates earns nothing.
-        return float(all(_equals(gold, c, is_prose=_is_prose(c) and c != gold) for c in marked))
-    return float(_equals(gold, closing_sentence(reply), is_prose=True))
+    marked = list(dict.fromkeys(map(_trim, marked_answers(reply))))
+    if not marked:
+        return float(_prose_equals(gold, *closing_statement(reply)))
+    # Several answers are either the parts of the gold, or candidates that must all be right.
+    in_parts = len(marked) > 1 and "," in gold and plain_number(gold) is None and _equals(gold, ", ".join(marked))
+    return float(in_parts or all(_equals(gold, candidate) for candidate in marked))
 
 
-def _equals(gold: str, candidate: str, is_prose: bool) -> bool:
-    if len(candidate) > MAX_ANSWER_CHARACTERS or (is_prose and _CANDIDATES.search(candidate)):
-        return False
-    if _PLAIN_NUMBER.fullmatch(gold) and _PLAIN_NUMBER.fullmatch(candidate):
-        return Fraction(gold.replace(",", "")) == Fraction(candidate.replace(",", ""))
+def _equals(gold: str, candidate: str) -> bool:
     if candidate == gold:
         return True
+    if len(candidate) > MAX_ANSWER_CHARACTERS:
+        return False
+    number = plain_number(gold)
+    if number is not None and (given := plain_number(candidate)) is not None:
+        return given == number
+    if "\\" not in candidate and _WORD.search(candidate) and any(map(str.isdigit, candidate)):
+        return _prose_equals(gold, candidate, announced=True)
+    if number is not None and has_undone_arithmetic(candidate):
+        return False
+    words = [_TEXT.sub(r"\1", answer).strip().casefold() for answer in (gold, candidate)]
+    if all(re.fullmatch(r"[a-z ]{3,}", word) for word in words):  # as products of letters, anagrams would be equal
+        return words[0] == words[1]
+    bases = [_OTHER_BASE.findall(answer) for answer in (gold, candidate)]
+    return (bases[0] == bases[1] or not all(bases)) and _verify(gold, _parse_latex(candidate))
+
+
+def _prose_equals(gold: str, sentence: str, announced: bool) -> bool:
+    if len(sentence) > MAX_ANSWER_CHARACTERS:
+        return False
+    number = plain_number(gold)
+    if number is not None and not _SYMBOLIC.search(sentence):
+        return stated_number(re.sub(r"\\?\$|\*\*|\\[()\[\]]", "", sentence), first=announced) == number
+    if number is not None and has_undone_arithmetic(sentence):
+        return False
+    return _verify(gold, math_verify.parse(sentence, parsing_timeout=_time_limit()))
+
+
+def _verify(gold: str, given: list[Any]) -> bool:
     expected = _parse_latex(gold)
-    given = math_verify.parse(candidate, parsing_timeout=_time_limit()) if is_prose else _parse_latex(candidate)
     return math_verify.verify(expected, given, timeout_seconds=_time_limit()) and not _tiny_and_unequal(expected, given)
 
 
@@ -60,17 +97,17 @@ def _tiny_and_unequal(expected: list[Any], given: list[Any]) -> bool:
 
 @lru_cache(maxsize=4096)
 def _parse_latex(answer: str) -> list[Any]:
+    # math-verify reads the e of 4.5e33 as Euler's number, and stops reading a list at the first words within it.
+    answer = re.sub(r"\A(-?[\d.]+)[eE]\+?(-?\d+)\Z", r"\1 \\times 10^{\2}", answer)
+    if len(_TEXT.findall(answer)) > 1 and any(map(str.isdigit, answer)):
+        answer = _TEXT.sub(lambda words: "," if re.search(r"\b(?:and|or)\b", words[1]) else "", answer)
     # Unboxed, math-verify picks a fragment: 3 out of `3\sqrt{13}`.
     config = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
     return math_verify.parse(rf"$\boxed{{{answer}}}$", config, parsing_timeout=_time_limit())
 
 
 def _trim(answer: str) -> str:
-    return re.sub(r"(?<!\\)\$", "", answer).strip().removesuffix(".").strip()
-
-
-def _is_prose(answer: str) -> bool:
-    return "\\" not in answer and bool(_WORDS.search(answer + " ")) and any(map(str.isdigit, answer))
+    return re.sub(r"(?<!\\)\$", "", answer).strip().removesuffix(".").strip().removeprefix("**").removesuffix("**")
 
 
 def _time_limit() -> Any:

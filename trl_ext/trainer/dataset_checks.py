@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-from datasets import IterableDataset
+from datasets import Dataset, IterableDataset
 from torch import nn
 
 from trl_ext.errors import InputError, suggest
@@ -37,7 +37,7 @@ def check_columns(row: Mapping[str, Any], name: str, reward_funcs: Mapping[str, 
     for function_name, function in reward_funcs.items():
         if isinstance(function, nn.Module):
             continue
-        for column, parameter in inspect.signature(function).parameters.items():
+        for column, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
             named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
             if named and parameter.default is parameter.empty and column not in {*row, *_REWARD_ARGUMENTS}:
                 raise InputError(
@@ -48,7 +48,9 @@ def check_columns(row: Mapping[str, Any], name: str, reward_funcs: Mapping[str, 
 
 def check_prompts(dataset: Any, name: str, tokenize: Tokenize, context_length: int | None) -> None:
     template_tokens = None
-    for index, row in enumerate(rows_of(dataset.select_columns("prompt"))):
+    # A transform may build the prompt from any column.
+    is_plain = isinstance(dataset, Dataset) and dataset.format["type"] != "custom"
+    for index, row in enumerate(rows_of(dataset.select_columns("prompt") if is_plain else dataset)):
         where = f"Row {index} of the {name}"
         texts = prompt_texts(row["prompt"], where)
         if template_tokens is None:
@@ -56,7 +58,7 @@ def check_prompts(dataset: Any, name: str, tokenize: Tokenize, context_length: i
         # Tokenizing a large dataset takes minutes. A token has a byte at least, so most rows plainly fit.
         at_most = template_tokens + sum(len(text.encode()) + _TEMPLATE_TOKENS_PER_MESSAGE for text in texts)
         if context_length is not None and at_most >= context_length:
-            check_prompt_length(tokenize(row["prompt"]), where, context_length)
+            check_prompt_length(tokenize(row["prompt"]), f"{where} ({texts[-1][:60]!r}...)", context_length)
 
 
 def prompt_texts(prompt: Any, where: str) -> list[str]:

@@ -14,15 +14,19 @@ from trl.data_utils import is_conversational
 
 from trl_ext.engine.decoder import Decoder
 from trl_ext.engine.loss_inputs import to_rollouts
+from trl_ext.engine.objective import Layout, MicroBatch
 from trl_ext.engine.sampling import Sampler
 from trl_ext.engine.stages import Stages
 from trl_ext.engine.support import context_length
+from trl_ext.engine.thinking import opens_thinking
 from trl_ext.errors import InputError
 from trl_ext.rollout import Group, Problem, Rollout, Source
 from trl_ext.trainer import dataset_checks, reward_checks, settings
 from trl_ext.trainer.metrics import StepMeter, sample_metrics
 
 logger = logging.getLogger("trl_ext")
+
+_LOGPS_COMPUTED_LATER = ("old_per_token_logps", "ref_per_token_logps")
 
 
 @dataclass
@@ -32,17 +36,19 @@ class _Round:
     rows: list[dict[str, Any]]
     supplied: dict[int, list[int]] = field(default_factory=dict)
     problems: list[Problem] | None = None
-    lengths: list[int] = field(default_factory=list)
+    prompt_ids: list[list[int]] = field(default_factory=list)
+    completion_ids: list[list[int]] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    """Of every process's rows, as is the next."""
     rewards_per_function: Tensor = field(default_factory=lambda: torch.empty(0))
     decoded: bool = False
     entropies: list[float] = field(default_factory=list)
 
 
 class GeneratingTrainer(trl.GRPOTrainer):
-    """Leaves each generation batch, gathered from all processes, in `_groups`."""
+    """Generates with our decoder and the plugins' rows, and gathers each batch from all processes."""
 
     _stages: Stages
-    _groups: list[Group]
     _is_generating = False
 
     def _set_up_generation(self) -> None:
@@ -112,23 +118,38 @@ class GeneratingTrainer(trl.GRPOTrainer):
         if "images" in batch:
             dataset_checks.refuse_images("A row")
 
-        per_function = round_.rewards_per_function
-        size = self._group_size
+        per_function, size = round_.rewards_per_function, self._group_size
         rewards, is_tied = reward_checks.total_rewards(per_function, self.reward_weights, size)
         if self.multi_objective_aggregation == "normalize_then_sum":
             is_tied = reward_checks.equal_in_every_function(per_function, size)
-        first = self.accelerator.process_index * len(inputs)
-        batch["advantages"] = batch["advantages"].cpu().masked_fill(is_tied[first : first + len(inputs)], 0.0)
-        sources = [Source.EXTERNAL if row in round_.supplied else Source.POLICY for row in range(len(inputs))]
-        local = to_rollouts(batch, round_.lengths, rewards[first:].tolist(), sources, logps_are_old=round_.decoded)
-        rollouts = gather_object(local)
-        problems = round_.problems or self._gather_problems([rollout.prompt_ids for rollout in local])
-        self._groups = [Group(p, tuple(rollouts[i * size : (i + 1) * size])) for i, p in enumerate(problems)]
-        self._log_generation(rollouts)
+        round_.rewards = rewards.tolist()
+        rows = torch.arange(len(inputs))
+        is_tied = is_tied[self.accelerator.process_index * len(inputs) + rows].to(batch["advantages"].device)
+        # TRL shuffles the batch and splits it into micro-batches; the row numbers then show where each row went.
+        batch |= {"advantages": batch["advantages"].masked_fill(is_tied, 0.0), "row": rows}
+        return {name: value for name, value in batch.items() if name not in _LOGPS_COMPUTED_LATER}
 
-        # TRL shuffles and splits these into micro-batches; the row numbers then show where each row went.
-        rows = torch.arange(first, first + len(inputs))
-        return {"completion_ids": batch["completion_ids"], "completion_mask": batch["completion_mask"], "row": rows}
+    def _gather_groups(self, micro_batches: list[dict[str, Any]]) -> tuple[list[Group], Layout]:
+        """The whole generation batch, as TRL and any subclass left it, and the micro-batch of each row."""
+        round_, process = self._round, self.accelerator.process_index
+        first = process * len(round_.rows)
+        local: dict[int, tuple[Rollout, MicroBatch]] = {}
+        for step, batch in enumerate(micro_batches):
+            rows = batch["row"].tolist()
+            rollouts = to_rollouts(
+                batch,
+                [round_.completion_ids[row] for row in rows],
+                [round_.rewards[first + row] for row in rows],
+                [Source.EXTERNAL if row in round_.supplied else Source.POLICY for row in rows],
+                logps_are_old=round_.decoded,
+            )
+            local |= {row: (rollout, MicroBatch(step, process)) for row, rollout in zip(rows, rollouts, strict=True)}
+        everyones, places = zip(*gather_object([local[row] for row in sorted(local)]), strict=True)
+        self._log_generation(everyones)
+
+        problems, size = round_.problems or self._gather_problems(round_.prompt_ids), self._group_size
+        spans = {problem: slice(index * size, (index + 1) * size) for index, problem in enumerate(problems)}
+        return [Group(p, everyones[span]) for p, span in spans.items()], {p: places[span] for p, span in spans.items()}
 
     def _log_generation(self, rollouts: Sequence[Rollout]) -> None:
         round_, per_function = self._round, self._round.rewards_per_function
@@ -163,7 +184,9 @@ class GeneratingTrainer(trl.GRPOTrainer):
 
     def _generate(self, prompts: list[Any]) -> Any:
         with self._meter.phase("generate"):
-            return super()._generate(prompts)
+            generated = super()._generate(prompts)
+        self._round.prompt_ids, self._round.completion_ids = generated[:2]
+        return generated
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, num_generations: int) -> Any:
         if images is not None:
@@ -203,7 +226,6 @@ class GeneratingTrainer(trl.GRPOTrainer):
                 f"Some completions will stop at the model's context of {self._context_length} tokens, short of "
                 "`max_completion_length`."
             )
-        # One autocast region for the whole loop, so that each weight is cast once.
         with self.accelerator.autocast():
             samples = decoder.generate(self.accelerator.unwrap_model(self.model, keep_torch_compile=False), prompt_ids)
         self._round.entropies += [entropy for sample in samples for entropy in sample.entropies]
@@ -219,10 +241,16 @@ class GeneratingTrainer(trl.GRPOTrainer):
         return Decoder(sampler, frozenset(self.eos_token_ids), config.max_new_tokens)
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Tensor:
+        # A reward function sees no rendered prompt, so it cannot tell such reasoning from a reply.
+        opened = [opens_thinking(self._tokenizer, ids) for ids in self._round.prompt_ids]
+        if any(opened):
+            inputs = [
+                {**row, "still_thinking": is_open and "</think>" not in self._tokenizer.decode(ids)}
+                for row, is_open, ids in zip(inputs, opened, completion_ids_list, strict=True)
+            ]
         with self._meter.phase("reward"):
             rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
         self._round.rewards_per_function = rewards.cpu()
-        self._round.lengths = [len(ids) for ids in completion_ids_list]
         if overflows := (rewards.abs() > reward_checks.LARGEST_REWARD).nonzero().tolist():
             row, function = overflows[0]
             raise InputError(

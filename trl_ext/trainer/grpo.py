@@ -45,6 +45,13 @@ class GRPOTrainer(PlanningTrainer):
         max_tokens_per_pass: int | None = None,
         **kwargs: Any,
     ) -> None:
+        if not isinstance(plugins, Sequence):
+            raise InputError(f"`plugins` takes a list: write `plugins=[{plugins!r}]`.")
+        if type(self)._compute_loss is not trl.GRPOTrainer._compute_loss:
+            raise InputError(
+                f"{type(self).__name__} overrides `_compute_loss`, which here sees regrouped rows and no token ids. "
+                "Write the change as a plugin, or subclass `trl.GRPOTrainer`."
+            )
         # A preset's config brings its plugins along, so that no trainer can ignore its fields.
         self._stages = Stages([*getattr(args, "make_plugins", list)(), *plugins])
         if max_tokens_per_pass is not None and max_tokens_per_pass < 1:
@@ -54,11 +61,21 @@ class GRPOTrainer(PlanningTrainer):
             dataset_checks.first_row(train_dataset, "training set")
         if isinstance(model, str):
             settings.check_model_name(model, args)
-        super().__init__(model, reward_funcs, args, train_dataset, *more_args, **kwargs)
+        try:
+            super().__init__(model, reward_funcs, args, train_dataset, *more_args, **kwargs)
+        except ValueError as error:
+            if "chat_template is not set" not in str(error):
+                raise
+            raise InputError(
+                "The prompts are chat messages, but the model's tokenizer has no chat template. Use an "
+                "instruction-tuned model, set `tokenizer.chat_template`, or give the prompts as strings."
+            ) from error
 
         settings.check_settings(self, self._stages)
         self._set_up_generation()
         self._choose_update_path()
+        if type(self).compute_loss is not GRPOTrainer.compute_loss:
+            self._say_once("`compute_loss` is overridden. It is called for each pass, not for each micro-batch.")
         self._pending_steps: set[int] = set()
         self._rng = random.Random(self.args.seed)
         self._stages.setup(
@@ -103,7 +120,7 @@ class GRPOTrainer(PlanningTrainer):
         previous = self._buffered_inputs
         super()._prepare_inputs(rows)
         if self._buffered_inputs is not previous:
-            self._update = self._plan([batch["row"].tolist() for batch in self._buffered_inputs])
+            self._update = self._plan(self._buffered_inputs)
             self._pending_steps.clear()
 
         step = self._step % self.args.steps_per_generation
@@ -133,7 +150,7 @@ class GRPOTrainer(PlanningTrainer):
         return inputs if isinstance(inputs, dict) and "pass" in inputs else super()._prepare_inputs(inputs)
 
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, None, None]:
-        update = self._plan([self._prepare_inputs(inputs)["row"].tolist()])
+        update = self._plan([self._prepare_inputs(inputs)])
         with torch.no_grad(), self.compute_loss_context_manager(), self._our_forward(model):
             passes = update.passes({0}, self.accelerator.process_index) or [Pass([])]
             return torch.stack([self.compute_loss(model, {"pass": each}) for each in passes]).sum(), None, None

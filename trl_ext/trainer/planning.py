@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from accelerate.utils import gather_object
@@ -10,13 +11,13 @@ from torch import Tensor, nn
 from trl.trainer import utils as trl_utils
 
 from trl_ext.engine.dropout import has_dropout, without_dropout
-from trl_ext.engine.objective import AVERAGE_BY_LOSS_TYPE, MicroBatch, Objective
+from trl_ext.engine.objective import AVERAGE_BY_LOSS_TYPE, Objective
 from trl_ext.engine.planning import Planner
 from trl_ext.engine.recording import Recording
 from trl_ext.engine.scoring import FILLER, Scorer
 from trl_ext.engine.update import Update
 from trl_ext.errors import InputError
-from trl_ext.rollout import MAIN_TERM, Rollout, Source
+from trl_ext.rollout import MAIN_TERM, Group, Rollout, Source
 from trl_ext.trainer import settings
 from trl_ext.trainer.generation import GeneratingTrainer
 
@@ -61,24 +62,15 @@ class PlanningTrainer(GeneratingTrainer):
         finally:
             trl_utils._CHUNKED_LOGPROB_CHUNK_SIZE = head_tile
 
-    def _plan(self, rows_by_step: list[list[int]]) -> Update:
+    def _plan(self, micro_batches: list[dict[str, Any]]) -> Update:
         """Run the plugins on the batch just generated. Every process derives the same plan."""
-        places = {
-            row: MicroBatch(step, process)
-            for process, steps in enumerate(gather_object([rows_by_step]))
-            for step, rows in enumerate(steps)
-            for row in rows
-        }
-        groups = self._groups
-        size = len(groups[0].rollouts)
-        layout = {group.problem: [places[index * size + i] for i in range(size)] for index, group in enumerate(groups)}
-        samples = [rollout for group in groups for rollout in group.rollouts if rollout.source is Source.POLICY]
+        generated, layout = self._gather_groups(micro_batches)
+        samples = [rollout for group in generated for rollout in group.rollouts if rollout.source is Source.POLICY]
         widest = max(len(r.prompt_ids) for r in samples) + max(len(r.completion_ids) for r in samples)
-        max_tokens = self._max_tokens_per_pass or len(rows_by_step[0]) * widest
+        max_tokens = self._max_tokens_per_pass or len(micro_batches[0]["row"]) * widest
         planner = Planner(max_tokens, self._scorer.packed, self.accelerator.num_processes)
 
-        if self.model.training:
-            groups = self._stages.prepare(groups)
+        groups = self._stages.prepare(generated) if self.model.training else generated
         objective = Objective(groups, layout, AVERAGE_BY_LOSS_TYPE[self.loss_type])
         if self.importance_sampling_level == "sequence" and any(
             isinstance(rollout.advantage, Tensor) for rollout in objective.micro_batch
@@ -93,11 +85,11 @@ class PlanningTrainer(GeneratingTrainer):
             with self._reference_model() as reference:
                 update.fill("ref_logps", lambda r: r.term == MAIN_TERM, partial(self._score, reference, planner))
         if self.model.training:
-            self._start_recording(update)
+            self._start_recording(generated, update)
         return update
 
-    def _start_recording(self, update: Update) -> None:
-        recording = Recording(self._groups, any(plugin.needs_old_logps for plugin in self._stages.plugins))
+    def _start_recording(self, generated: list[Group], update: Update) -> None:
+        recording = Recording(generated, any(plugin.needs_old_logps for plugin in self._stages.plugins))
         if not recording.is_complete:
             fresh = [rollout for rollout in update.rollouts if rollout.source is Source.POLICY]
             recording.add({rollout: rollout.old_logps for rollout in fresh if rollout.old_logps is not None})

@@ -34,6 +34,7 @@ def check_settings(trainer: Any, stages: Stages) -> None:
 
     conflicts = {
         "`rollout_func`": (trainer.rollout_func is not None, ["propose"]),
+        "`remove_unused_columns=True`": (args.remove_unused_columns, ["propose"]),
         "`tools` or `environment_factory`": (trainer.tools or trainer.environment_factories, ["propose"]),
         "`importance_sampling_level='sequence'`": (args.importance_sampling_level == "sequence", ["reweight"]),
         "`multi_objective_aggregation='normalize_then_sum'`": (
