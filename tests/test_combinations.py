@@ -7,7 +7,8 @@ from functools import partial
 import pytest
 import torch
 import trl
-from formula import assert_follows_objective, best_of_advantages, group_advantages, leads_with_trace, newest
+from datasets import Dataset
+from formula import assert_follows_objective, best_of_advantages, group_advantages, groups_of, leads_with_trace, newest
 from harness import SETTINGS, build, checksum_reward, fixed_rollouts, problems, relative_error, train
 from tiny_models import load_model
 
@@ -90,6 +91,24 @@ def test_sums_that_differ_only_by_rounding_give_no_gradient(tiny, names, scale_r
     assert [log["grad_norm"] for log in trainer.state.log_history if "grad_norm" in log] == [0, 0]
 
 
+def test_equal_sums_tie_across_visits(tiny):
+    visits = [(0.2, 0.2, 0.5), (0.1, 0.7, 0.1), (0.3, 0.3, 0.3)]
+    functions = [
+        lambda trainer_state, part=part, **_: [visits[trainer_state.global_step][part]] * 16 for part in range(3)
+    ]
+    config = trl.GRPOConfig("out", **SETTINGS | {"max_steps": 3})
+    trainer = GRPOTrainer(tiny(), functions, config, problems(), plugins=[Replay("full", advantages="mixed")])
+    trainer.train()
+    assert [log["grad_norm"] for log in trainer.state.log_history if "grad_norm" in log] == [0, 0, 0]
+
+
+def test_the_completions_table_shows_the_trained_advantages(tiny):
+    result = train(tiny(), plugins=plugins(["ei"]), log_completions=True, num_completions_to_print=1)
+    expected = [a for group in groups_of(result.batches[0], 4) for a in best_of_advantages(group, None, 3)]
+    table = Dataset.from_parquet("out/completions/completions_00001.parquet")
+    assert list(table["advantage"]) == pytest.approx(expected, abs=1e-5)
+
+
 def test_an_equal_group_has_no_advantage_when_rewards_are_normalised_first(tiny):
     spy = Spy()
     train(tiny(), plugins=[spy], multi_objective_aggregation="normalize_then_sum", rollout_func=fixed_rollouts())
@@ -120,6 +139,7 @@ def test_a_flat_reward_brings_one_warning_with_a_sample(tiny, caplog, value, giv
     assert "every sample" not in caplog.text
     result = train(tiny(), plugins=[ExternalTraces()], score=score, max_steps=21, **options)
     assert caplog.text.count(f"`reward` has {given} every sample") == 1
+    assert caplog.text.count("All reward functions returned") == (2 if value is None else 0), "once for each trainer"
     assert repr(result.trainer.processing_class.decode(result.batches[9][1].completion)) in caplog.text
 
 

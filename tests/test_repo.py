@@ -25,7 +25,7 @@ from safetensors.torch import load_file, save_file
 from test_gradient import LOSS_TYPES, lora_config
 from tiny_models import EOS, TEXT, load_model
 
-from trl_ext import InputError, Plugin, Replay, RePOConfig, RePOTrainer, Source
+from trl_ext import ExternalTraces, InputError, Plugin, Replay, RePOConfig, RePOTrainer, Source
 from trl_ext.engine.scoring import Scorer
 
 PRESET = {"trainer_class": RePOTrainer, "config_class": RePOConfig}
@@ -239,10 +239,51 @@ def test_ranks_by_the_weighted_total_and_stores_no_unscored_row(tiny):
     assert [r.reward for r in watcher.steps[1]] == pytest.approx([1, 3, 0.5])
 
 
-def test_one_replayed_row_has_no_advantage(tiny):
+def test_mixed_groups_are_scaled_by_all_their_rewards(tiny):
+    rewards, watcher = iter([1.0] + [0.0] * 7), Watcher()
+    options = {"dataset": problems().take(1), "gradient_accumulation_steps": 1, "score": lambda *_: next(rewards)}
+    train(tiny(), **PRESET, replay_advantages="mixed", scale_rewards="batch", plugins=[watcher], max_steps=2, **options)
+    assert watcher.steps[1][0].advantage == pytest.approx(7 / 8 / (0.125**0.5 + 1e-4))
+
+
+def test_the_off_policy_mask_covers_replayed_rows_in_any_pass(tiny):
+    def rollout(prompts, trainer):
+        output = fixed_rollouts()(prompts, trainer)
+        return output | {"logprobs": [[-9.0] * len(ids) for ids in output["completion_ids"]]}
+
+    def gradient(**options):
+        return train(tiny(), **PRESET, rollout_func=rollout, max_steps=2, **options).gradients[1]
+
+    alone, shared = (gradient(off_policy_mask_threshold=0.01, max_tokens_per_pass=size) for size in (1, 1000))
+    assert relative_error(shared, alone) < 1e-4
+    assert relative_error(shared, gradient()) > 0.01
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"steps_per_generation": 4, "gradient_accumulation_steps": 2, "max_steps": 3},
+        {"steps_per_generation": 2, "gradient_accumulation_steps": 4, "max_steps": 2},
+        {"mask_truncated_completions": True, "max_steps": 2},
+    ],
+    ids=str,
+)
+def test_stored_logps_in_other_layouts(tiny, options):
+    watcher = Watcher()
+    result = train(tiny(), **PRESET, **STOCK_GENERATION, plugins=[watcher], **options)
+    replayed = [rollout for step in watcher.steps for rollout in step]
+    rows = [row for batch in result.batches for row in batch][:16]
+    for rollout, logps in zip(replayed, logps_under(load_model(tiny()), result.weights[0], rows, 0.8), strict=True):
+        torch.testing.assert_close(
+            rollout.old_logps[rollout.action_mask], logps[rollout.action_mask], atol=1e-4, rtol=0
+        )
+
+
+def test_one_replayed_row_has_no_advantage(tiny, caplog):
     watcher = Watcher()
     train(tiny(), **PRESET, num_replay_samples=1, plugins=[watcher], max_steps=2)
     assert [r.advantage for r in watcher.steps[1]] == [0.0] * 4
+    assert "A lone replayed row" in caplog.text
 
 
 def test_evaluation_neither_reads_nor_writes(tiny):
@@ -297,13 +338,25 @@ def test_a_lost_buffer_is_reported(tiny, damage, options, message):
         ({"max_steps": 4, "gradient_accumulation_steps": 2, "num_iterations": 2}, "Raise `max_steps` above 4"),
         ({"max_steps": 5, "gradient_accumulation_steps": 2, "num_iterations": 2}, None),
         ({"max_steps": 2, "gradient_accumulation_steps": 2, "dataset": problems().select([0, 1, 0, 2])}, None),
+        (
+            {
+                "max_steps": -1,
+                "num_train_epochs": 3,
+                "replay_min_size": 8,
+                "plugins": [ExternalTraces()],
+                "dataset": problems(trace=list("1234")),
+            },
+            "epochs` to 4",
+        ),
+        ({"max_steps": 2, "steps_per_generation": 1, "gradient_accumulation_steps": 3}, "Raise `max_steps` above 2"),
+        ({"dataset": problems().select([0] * 41).add_column("id", [*range(40), 0])}, "can hardly replay"),
         ({"max_steps": 1, "dataset": problems().to_iterable_dataset()}, "Raise `max_steps` above 1"),
     ],
     ids=lambda value: None if isinstance(value, dict) else str(value),
 )
 def test_warns_exactly_when_a_run_cannot_replay(tiny, caplog, options, warning):
     result = build(tiny(), **PRESET, **options)
-    assert warning in caplog.text if warning else "never replay" not in caplog.text
+    assert warning in caplog.text if warning else "This run can" not in caplog.text
     result.trainer.train()
     assert any(log.get("replay/hit_rate") for log in result.logs) == (warning is None)
 

@@ -20,6 +20,8 @@ class Run:
     stop_token_ids: tuple[int, ...]
     """Every token that ends a completion, the one that should close a supplied reply first."""
     context_length: int | None
+    samples_per_group: int
+    """`num_generations`, less one if a plugin proposes rows."""
     dataset: Any
     """The training set."""
     problems: Callable[[], Iterator[Problem]]

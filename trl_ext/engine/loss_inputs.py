@@ -99,8 +99,10 @@ def to_loss_inputs(
     }
     if has_sampler_logps:
         # TRL applies no correction and no off-policy mask where the sampler's log-prob is NaN.
+        # A replayed row's old log-probs give it no correction, and leave it open to that mask.
+        sampler = [r.old_logps if r.source is Source.REPLAY else r.sampler_logps for r in rollouts]
         unknown = torch.where(mask, torch.nan, current)
-        inputs["sampling_per_token_logps"] = stack([r.sampler_logps for r in rollouts], unknown)
+        inputs["sampling_per_token_logps"] = stack(sampler, unknown)
     inputs = {name: pad(value) for name, value in inputs.items()}
     # The loss reads only the shapes of the ids, since the scores are given.
     inputs["completion_ids"] = inputs["completion_mask"]

@@ -11,14 +11,14 @@ _STD_EPSILON = 1e-4  # TRL's, so that added groups are scaled like generated one
 
 
 def advantage_divisors(groups: Sequence[Group], scale_rewards: str) -> list[float]:
-    """One for each group. Each term is a batch of its own, so that added rows do not rescale generated ones."""
+    """One for each group. Groups that open with the same term are a batch, so added groups rescale no others."""
     if scale_rewards == "none":
         return [1.0] * len(groups)
     if scale_rewards == "group":
         return [reward_std(group.rewards) + _STD_EPSILON for group in groups]
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    terms = [group.rollouts[0].term for group in groups]
     stds = {
-        term: reward_std(torch.tensor([r.reward for r in rollouts if r.term == term], dtype=torch.float64))
-        for term in {rollout.term for rollout in rollouts}
+        term: reward_std(torch.cat([g.rewards for g, own in zip(groups, terms, strict=True) if own == term]))
+        for term in set(terms)
     }
-    return [stds[group.rollouts[0].term] + _STD_EPSILON for group in groups]
+    return [stds[term] + _STD_EPSILON for term in terms]

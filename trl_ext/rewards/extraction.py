@@ -10,7 +10,6 @@ _MARKED_LINE = re.compile(r"^(?:####|A:)[ \t]*(\S.*)$", re.MULTILINE)
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n")
 _DISPLAY = re.compile(r"\$\$[^$]{0,2000}\$\$|\\\[[^\[]{0,2000}?\\\]")
 _ANNOUNCEMENT = re.compile(r"\banswer\**(?: is:?|:)[\s*]*", re.IGNORECASE)
-_MATHEMATICS = re.compile(r"\d|\$|\\[(\[]")
 
 
 def boxed_answers(text: str) -> list[str]:
@@ -47,11 +46,13 @@ def marked_answers(reply: str) -> list[str]:
     return tagged or _MARKED_LINE.findall(reply.rstrip().rpartition("\n")[2])
 
 
-def closing_statement(reply: str) -> tuple[str, bool]:
-    """The sentence after the last "answer is", and true; or else the last sentence with mathematics, and false."""
+def closing_statements(reply: str) -> tuple[str, str]:
+    """What follows the last "answer is" up to the sentence's end, and the last sentence with mathematics in it."""
     reply = _DISPLAY.sub(lambda block: " ".join(block[0].split()), reply)
-    *before, announced = _ANNOUNCEMENT.split(reply)
-    sentence = _SENTENCE_END.split(announced, maxsplit=1)[0]
-    if before and _MATHEMATICS.search(sentence):
-        return sentence, True
-    return next((s for s in reversed(_SENTENCE_END.split(reply)) if _MATHEMATICS.search(s)), ""), False
+    *before, after = _ANNOUNCEMENT.split(reply)
+    announced = _SENTENCE_END.split(after, maxsplit=1)[0] if before else ""
+    return announced, next((s for s in reversed(_SENTENCE_END.split(reply)) if has_mathematics(s)), "")
+
+
+def has_mathematics(text: str) -> bool:
+    return bool(re.search(r"\d|\$|\\[(\[]", text))

@@ -8,14 +8,12 @@ from typing import Any
 
 import math_verify
 
-from trl_ext.rewards.extraction import closing_statement, marked_answers, visible_reply
-from trl_ext.rewards.numbers import has_undone_arithmetic, plain_number, stated_number
+from trl_ext.rewards.extraction import closing_statements, has_mathematics, marked_answers, visible_reply
+from trl_ext.rewards.numbers import as_prose, has_undone_arithmetic, is_one_quantity, plain_number, stated_number
 
 MAX_ANSWER_CHARACTERS = 2000
 _TIME_LIMIT_SECONDS = 5
 _TINY = 1e-3
-_WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}(?![a-zA-Z(])")
-_SYMBOLIC = re.compile(r"\\(?:[dt]?frac|sqrt|pi)|\^")
 _TEXT = re.compile(r"\\(?:text|textbf|mathrm|mbox)\s*\{([^{}]*)\}")
 _OTHER_BASE = re.compile(r"\d_\{?(\d+)")
 
@@ -39,12 +37,12 @@ def _text(completion: Any) -> str:
 def _grade(text: str, gold: Any) -> float | None:
     gold = "" if gold is None else str(gold)
     gold = _trim(", ".join(dict.fromkeys(marked_answers(gold))) or gold)  # it may be a whole solution
-    if not gold or (plain_number(gold) is None and not _parse_latex(gold)):
+    if not gold or len(gold) > MAX_ANSWER_CHARACTERS or (plain_number(gold) is None and not _parse_latex(gold)):
         return None
     reply = visible_reply(text)
     marked = list(dict.fromkeys(map(_trim, marked_answers(reply))))
     if not marked:
-        return float(_prose_equals(gold, *closing_statement(reply)))
+        return float(_prose_equals(gold, *closing_statements(reply)))
     # Several answers are either the parts of the gold, or candidates that must all be right.
     in_parts = len(marked) > 1 and "," in gold and plain_number(gold) is None and _equals(gold, ", ".join(marked))
     return float(in_parts or all(_equals(gold, candidate) for candidate in marked))
@@ -58,23 +56,30 @@ def _equals(gold: str, candidate: str) -> bool:
     number = plain_number(gold)
     if number is not None and (given := plain_number(candidate)) is not None:
         return given == number
-    if "\\" not in candidate and _WORD.search(candidate) and any(map(str.isdigit, candidate)):
-        return _prose_equals(gold, candidate, announced=True)
+    if number is not None and (prose := as_prose(candidate)) and is_one_quantity(prose):
+        return stated_number(prose, announced=True) == number
     if number is not None and has_undone_arithmetic(candidate):
         return False
-    words = [_TEXT.sub(r"\1", answer).strip().casefold() for answer in (gold, candidate)]
-    if all(re.fullmatch(r"[a-z ]{3,}", word) for word in words):  # as products of letters, anagrams would be equal
-        return words[0] == words[1]
+    if _as_words(gold) and _as_words(candidate):  # as products of letters, anagrams would be equal
+        return _as_words(gold) == _as_words(candidate)
     bases = [_OTHER_BASE.findall(answer) for answer in (gold, candidate)]
     return (bases[0] == bases[1] or not all(bases)) and _verify(gold, _parse_latex(candidate))
 
 
-def _prose_equals(gold: str, sentence: str, announced: bool) -> bool:
+def _as_words(answer: str) -> str | None:
+    words = _TEXT.sub(r"\1", answer).strip().casefold()
+    return words if words == "no" or re.fullmatch(r"[a-z ]{3,}", words) else None
+
+
+def _prose_equals(gold: str, announced: str, last_mathematics: str) -> bool:
+    if _as_words(gold) and _as_words(gold) == _as_words(_trim(announced)):
+        return True
+    sentence = announced if has_mathematics(announced) else last_mathematics
     if len(sentence) > MAX_ANSWER_CHARACTERS:
         return False
     number = plain_number(gold)
-    if number is not None and not _SYMBOLIC.search(sentence):
-        return stated_number(re.sub(r"\\?\$|\*\*|\\[()\[\]]", "", sentence), first=announced) == number
+    if number is not None and (prose := as_prose(sentence)) is not None:
+        return stated_number(prose, announced=has_mathematics(announced)) == number
     if number is not None and has_undone_arithmetic(sentence):
         return False
     return _verify(gold, math_verify.parse(sentence, parsing_timeout=_time_limit()))
@@ -90,7 +95,7 @@ def _tiny_and_unequal(expected: list[Any], given: list[Any]) -> bool:
     if not all(getattr(parsed[0], "is_number", False) for parsed in (expected, given)):
         return False
     a, b = expected[0].evalf(), given[0].evalf()
-    if not (a.is_Number and b.is_Number) or max(abs(a), abs(b)) >= _TINY:
+    if not all(x.is_Number and x.is_finite for x in (a, b)) or max(abs(a), abs(b)) >= _TINY:
         return False
     return bool(abs(a - b) > _TINY * max(abs(a), abs(b)))
 
@@ -99,7 +104,7 @@ def _tiny_and_unequal(expected: list[Any], given: list[Any]) -> bool:
 def _parse_latex(answer: str) -> list[Any]:
     # math-verify reads the e of 4.5e33 as Euler's number, and stops reading a list at the first words within it.
     answer = re.sub(r"\A(-?[\d.]+)[eE]\+?(-?\d+)\Z", r"\1 \\times 10^{\2}", answer)
-    if len(_TEXT.findall(answer)) > 1 and any(map(str.isdigit, answer)):
+    if len(_TEXT.findall(answer)) > 1 and re.search(r"\d.*(?:,|\b(?:and|or)\b)", answer):
         answer = _TEXT.sub(lambda words: "," if re.search(r"\b(?:and|or)\b", words[1]) else "", answer)
     # Unboxed, math-verify picks a fragment: 3 out of `3\sqrt{13}`.
     config = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]

@@ -248,7 +248,7 @@ class GeneratingTrainer(trl.GRPOTrainer):
                 {**row, "still_thinking": is_open and "</think>" not in self._tokenizer.decode(ids)}
                 for row, is_open, ids in zip(inputs, opened, completion_ids_list, strict=True)
             ]
-        with self._meter.phase("reward"):
+        with self._meter.phase("reward"), self._flat_rewards.one_unscored_row_shown():
             rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
         self._round.rewards_per_function = rewards.cpu()
         if overflows := (rewards.abs() > reward_checks.LARGEST_REWARD).nonzero().tolist():

@@ -84,6 +84,7 @@ class GRPOTrainer(PlanningTrainer):
                 tokenizer=self._tokenizer,
                 stop_token_ids=self._stop_token_ids(),
                 context_length=self._context_length,
+                samples_per_group=self.num_generations - bool(self._stages.using("propose")),
                 dataset=self.train_dataset,
                 problems=self._training_problems,
                 log=self._log_value,

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from trl_ext.functional import reward_std
-from trl_ext.rollout import Rollout, Source
+from trl_ext.rollout import Group, Rollout, Source
 
 _TOTALS = (
     "time/generate",
@@ -78,6 +78,14 @@ def sample_metrics(
         statistics = {"mean": sum(counts) / len(counts), "min": min(counts), "max": max(counts)}
         metrics += [(f"completions/{statistic}_{name}", float(value)) for statistic, value in statistics.items()]
     return metrics
+
+
+def trained_advantages(generated: Sequence[Group], trained: Sequence[Group]) -> list[float]:
+    """For the completions table: each generated row's advantage after the plugins, or 0 if they dropped it."""
+    # The stages copy rollouts, but not their tensors.
+    advantages = {id(r.completion_ids): r.advantage for group in reversed(trained) for r in group.rollouts}
+    rows = [advantages.get(id(r.completion_ids), 0.0) for group in generated for r in group.rollouts]
+    return [float(torch.as_tensor(advantage).float().mean()) for advantage in rows]
 
 
 def clipped_replay_tokens(rollouts: Sequence[Rollout], logps: Tensor, inputs: dict[str, Tensor], args: Any) -> Tensor:

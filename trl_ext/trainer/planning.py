@@ -20,6 +20,7 @@ from trl_ext.errors import InputError
 from trl_ext.rollout import MAIN_TERM, Group, Rollout, Source
 from trl_ext.trainer import settings
 from trl_ext.trainer.generation import GeneratingTrainer
+from trl_ext.trainer.metrics import trained_advantages
 
 # TRL's LM head takes 32,768 vocabulary entries at a time. That suits a GPU; a CPU is faster when they fit its cache.
 _CPU_HEAD_TILE = 512
@@ -71,6 +72,8 @@ class PlanningTrainer(GeneratingTrainer):
         planner = Planner(max_tokens, self._scorer.packed, self.accelerator.num_processes)
 
         groups = self._stages.prepare(generated) if self.model.training else generated
+        if self.log_completions and self.model.training:
+            self._logs["advantages"].extend(trained_advantages(generated, groups))
         objective = Objective(groups, layout, AVERAGE_BY_LOSS_TYPE[self.loss_type])
         if self.importance_sampling_level == "sequence" and any(
             isinstance(rollout.advantage, Tensor) for rollout in objective.micro_batch

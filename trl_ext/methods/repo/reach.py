@@ -10,6 +10,7 @@ from typing import Any
 from trl_ext.methods.repo.buffer import KEY_BYTES
 
 _STREAMED_ROWS_READ = 1000
+_SHARE_WORTH_REPLAYING = 0.05
 
 
 def row_key(row: Mapping[str, Any], prompt_ids: tuple[int, ...] = ()) -> bytes:
@@ -17,27 +18,29 @@ def row_key(row: Mapping[str, Any], prompt_ids: tuple[int, ...] = ()) -> bytes:
     return blake2b(repr((prompt_ids, sorted(row.items()))).encode(), digest_size=KEY_BYTES).digest()
 
 
-def why_replay_is_out_of_reach(args: Any, dataset: Any, min_size: int) -> str | None:
-    visits_needed = math.ceil(min_size / args.num_generations) + 1
+def why_replay_is_out_of_reach(args: Any, dataset: Any, visits_needed: int) -> str | None:
     streamed = not hasattr(dataset, "__len__")
     rows = list(islice(dataset, _STREAMED_ROWS_READ)) if streamed else dataset
-
-    per_generation = args.generation_batch_size // args.num_generations
-    generations_per_epoch = max(len(rows) // per_generation, 1)
-    cycle = args.steps_per_generation * args.num_iterations
-    epochs = args.num_train_epochs
-    if args.max_steps > 0:
-        epochs = math.ceil(args.max_steps * args.gradient_accumulation_steps / cycle) / generations_per_epoch
     endless = streamed and len(rows) == _STREAMED_ROWS_READ
+
+    generations_per_epoch = max(len(rows) // (args.generation_batch_size // args.num_generations), 1)
+    micro_steps_per_epoch = generations_per_epoch * args.steps_per_generation * args.num_iterations
+    steps_per_epoch = math.ceil(micro_steps_per_epoch / args.gradient_accumulation_steps)
+    epochs = args.max_steps / steps_per_epoch if args.max_steps > 0 else args.num_train_epochs
     passes = 1 if endless else math.ceil(epochs)
-    if passes >= visits_needed or passes * max(Counter(map(row_key, rows)).values()) >= visits_needed:
+    if passes >= visits_needed:
+        return None
+    # Repeated rows come round sooner.
+    replays = sum(max(passes * copies - visits_needed + 1, 0) for copies in Counter(map(row_key, rows)).values())
+    if replays >= _SHARE_WORTH_REPLAYING * passes * len(rows):
         return None
 
     if endless:
         return f"Replay begins on a problem's visit {visits_needed}, so it needs the streamed dataset to repeat."
-    steps_needed = (visits_needed - 1) * generations_per_epoch * cycle // args.gradient_accumulation_steps
-    remedy = f"`max_steps` above {steps_needed}" if args.max_steps > 0 else f"`num_train_epochs` to {visits_needed}"
+    remedy = f"`num_train_epochs` to {visits_needed}"
+    if args.max_steps > 0:
+        remedy = f"`max_steps` above {(visits_needed - 1) * steps_per_epoch}"
     return (
-        f"This run can never replay: replay begins on a problem's visit {visits_needed}, and the run covers "
-        f"{epochs:.2g} epochs of distinct problems. Raise {remedy}, or train on fewer problems."
+        f"This run can {'hardly' if replays else 'never'} replay: replay begins on a problem's visit {visits_needed}, "
+        f"and the run covers {epochs:.2g} epochs. Raise {remedy}, or train on fewer problems."
     )

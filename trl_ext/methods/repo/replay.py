@@ -42,7 +42,7 @@ class Replay(Plugin):
         require_choice("replay_advantages", self.advantages, ("split", "mixed"))
         for name in ("num_samples", "capacity", "min_size", "max_tokens"):
             value = getattr(self, name)
-            if value is not None and not (isinstance(value, int) and value >= 1):
+            if (value is not None or name == "max_tokens") and not (isinstance(value, int) and value >= 1):
                 raise InputError(f"Replay's `{name}` is {value!r}, but must be a whole number, 1 or more.")
         if not 0 <= self.weight < math.inf:
             raise InputError(f"The replay weight is {self.weight}, but must be a finite number, 0 or more.")
@@ -61,8 +61,11 @@ class Replay(Plugin):
             capacity = min(capacity, max(self._count, self._min_size))
         self.buffer = ReplayBuffer(capacity, self.max_tokens)
 
-        if reason := why_replay_is_out_of_reach(args, self.run.dataset, self._min_size):
+        visits_needed = math.ceil(self._min_size / self.run.samples_per_group) + 1
+        if reason := why_replay_is_out_of_reach(args, self.run.dataset, visits_needed):
             self.run.warn(reason)
+        if self.advantages == "split" and min(self._count, capacity) == 1:
+            self.run.warn("A lone replayed row has no advantage. Replay two or more, or use `mixed` advantages.")
         if args.epsilon == math.inf:
             self.run.warn("`epsilon` is infinite, so stale replayed rows are not clipped. RePO uses `epsilon=0.2`.")
 
