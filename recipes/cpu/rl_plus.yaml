@@ -1,5 +1,6 @@
 # RL-PLUS on generated word problems. For GSM8K, add:
 #   --dataset_name openai/gsm8k --dataset_config main --max_completion_length 160
+#   --num_generations 2 --gradient_accumulation_steps 3 --learning_rate 1e-5
 method: rl_plus
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset_name: word_problems

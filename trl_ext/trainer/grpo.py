@@ -41,10 +41,11 @@ class GRPOTrainer(PlanningTrainer):
         args: trl.GRPOConfig | None = None,
         train_dataset: Any = None,
         *more_args: Any,
-        plugins: Sequence[Plugin] = (),
+        plugins: Sequence[Plugin] | None = None,
         max_tokens_per_pass: int | None = None,
         **kwargs: Any,
     ) -> None:
+        plugins = plugins or ()
         if not isinstance(plugins, Sequence):
             raise InputError(f"`plugins` takes a list: write `plugins=[{plugins!r}]`.")
         if type(self)._compute_loss is not trl.GRPOTrainer._compute_loss:
