@@ -4,6 +4,7 @@ method: repo
 model_name_or_path: Qwen/Qwen3-1.7B
 dataset_name: zwhe99/DeepMath-103K
 train_size: 1024  # as many as the authors drew, though not the same problems
+# The prompt and the thinking switch are our choices.
 system_prompt: Solve the problem, and put the final answer in \boxed{}.
 chat_template_kwargs: {enable_thinking: false}  # 1,024 tokens rarely reach the end of Qwen3's reasoning
 output_dir: runs/paper_repo
