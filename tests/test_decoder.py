@@ -1,5 +1,6 @@
 import random
 from collections import Counter
+from contextlib import nullcontext
 from itertools import product
 
 import pytest
@@ -10,9 +11,9 @@ from harness import Row, problems, train
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
-from tiny_models import EOS, load_model
+from tiny_models import ARCHITECTURES, EOS, load_model
 
-from trl_ext.engine import cpu_linear, decoder, kv_cache
+from trl_ext.engine import cpu_linear, decoder, group_cache, kv_cache
 from trl_ext.engine.decoder import Decoder
 from trl_ext.engine.sampling import Sampler
 from trl_ext.engine.support import PACKABLE_MODEL_TYPES
@@ -45,6 +46,36 @@ def test_greedy_equals_generate(tiny, architecture, monkeypatch):
 @given(prompts=st.lists(st.lists(st.integers(2, 16), min_size=1, max_size=9), min_size=1, max_size=4))
 def test_any_batch_of_prompts(tiny, prompts):
     assert_greedy_equals_generate(load_model(tiny("qwen2")), prompts, [EOS, 6], 6)
+
+
+@pytest.mark.parametrize("architecture", PACKABLE_MODEL_TYPES)
+def test_rows_that_share_a_prompt_see_only_their_own_tokens(tiny, architecture, monkeypatch):
+    built, build = [], decoder.GroupCache
+    monkeypatch.setattr(decoder, "GroupCache", lambda *arguments: built.append(arguments[2]) or build(*arguments))
+    rng = random.Random(0)
+    sizes = {60: 11, 45: 8, 52: 7, 3: 1}
+    prompts = [p for length, size in sizes.items() for p in [rng.choices(range(2, 17), k=length)] * size]
+    rng.shuffle(prompts)
+    torch.manual_seed(0)
+    model = load_model(tiny(architecture))
+    samples = Decoder(Sampler(), frozenset([EOS, 6]), 9).generate(model, prompts)
+
+    has_window = "sliding_window" in ARCHITECTURES[architecture]
+    assert [sorted(map(len, slots)) for slots in built] == ([] if has_window else [[1, 3, 7, 8, 8]])
+    assert {len(sample.token_ids) for sample in samples} > {9}, "rows must leave early, and reach the limit"
+    for prompt, sample in zip(prompts, samples, strict=True):
+        expected = token_logps(model, Row(prompt, sample.token_ids, 0, {}), 1.0)
+        torch.testing.assert_close(torch.tensor(sample.logps), expected, atol=1e-4, rtol=0)
+
+
+def test_prompts_are_shared_only_where_the_cache_halves():
+    def is_shared(prompt_length, size, steps):
+        spans = {row: range(row // size, row // size + prompt_length) for row in range(32)}
+        return group_cache.seating(spans, steps) is not None
+
+    assert is_shared(225, 8, 63)
+    assert not is_shared(225, 8, 511)
+    assert not is_shared(225, 1, 63)
 
 
 @pytest.mark.slow
@@ -206,3 +237,17 @@ def test_prepared_weights_follow_each_update_and_an_adapter(tiny, architecture, 
         model = load_model(tiny(architecture))
         assert_follows_objective(result, get_peft_model(model, adapter) if peft_config else model)
     assert bool(products) == torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+@pytest.mark.parametrize(
+    "options", [{"use_rslora": True, "lora_dropout": 0.5}, {"use_dora": True}, {"lora_bias": True}], ids=str
+)
+@pytest.mark.parametrize("is_disabled", [False, True])
+def test_prepared_weights_give_each_kind_of_adapter_its_own_output(tiny, monkeypatch, options, is_disabled):
+    monkeypatch.setattr(cpu_linear, "SMALLEST_WEIGHT", 1)
+    config = LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False, lora_alpha=3, **options)
+    model = get_peft_model(load_model(tiny("qwen2")), config).eval()
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    with model.disable_adapter() if is_disabled else nullcontext():
+        assert_greedy_equals_generate(model, [[4, 5, 6], [7, 8]], [EOS], 10)
+    assert all(torch.equal(weight, before[name]) for name, weight in model.state_dict().items())

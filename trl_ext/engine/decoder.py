@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from trl_ext.engine.attention import AttentionCall, custom_attention
 from trl_ext.engine.cpu_linear import FEWEST_TOKENS, PreparedLinears
 from trl_ext.engine.dropout import without_dropout
+from trl_ext.engine.group_cache import GroupCache, seating
 from trl_ext.engine.kv_cache import KVCache, PromptStates
 from trl_ext.engine.packing import Pack
 from trl_ext.engine.sampling import Sampler
@@ -80,21 +82,29 @@ class Dialogue:
     def __init__(self, model: Any, sampler: Sampler) -> None:
         self._model, self._sampler = model, sampler
         self._cache: KVCache | None = None
+        """Of the earlier turns."""
         self._linears: PreparedLinears | None = None
 
     @torch.no_grad()
     def reply(self, requests: Mapping[int, Request], is_last: bool = False) -> dict[int, Sample]:
         """After the first turn, a row's context must begin with its last context and reply. Absent rows are over."""
         samples = {row: Sample() for row in requests}
-        if self._linears is None and max(request.max_tokens for request in requests.values()) >= FEWEST_TOKENS:
+        most_tokens = max(request.max_tokens for request in requests.values())
+        if self._linears is None and most_tokens >= FEWEST_TOKENS:
             self._linears = PreparedLinears(self._model)
         linears = self._linears.in_use() if self._linears else nullcontext()
         with custom_attention(self._model), without_dropout(self._model), _cast_once(self._model), linears:
+            cache: KVCache | GroupCache
             if self._cache is None:
-                logits, self._cache = _prefill(self._model, {row: tuple(r.context) for row, r in requests.items()})
-                running = list(requests)
+                logits, states, spans = _prefill(self._model, {row: tuple(r.context) for row, r in requests.items()})
+                running, steps = list(requests), most_tokens - 1
+                if is_last and not states.has_window and (slots := seating(spans, steps)):
+                    cache = GroupCache(states, spans, slots, steps)
+                else:
+                    cache = self._cache = KVCache(states, spans)
             else:
-                logits, running = self._catch_up(self._cache, requests)
+                cache = self._cache
+                logits, running = self._catch_up(cache, requests)
             while True:
                 unfinished = set()
                 drawn = (values.tolist() for values in self._sampler(logits))
@@ -107,8 +117,8 @@ class Dialogue:
                         unfinished.add(row)
                 if not unfinished:
                     return samples
-                running = self._cache.bring_forward(unfinished, keep_others=not is_last)
-                logits = self._forward(self._cache, [samples[row].token_ids[-1:] for row in running])
+                running = cache.bring_forward(unfinished, keep_others=not is_last)
+                logits = self._forward(cache, [samples[row].token_ids[-1:] for row in running])
 
     def _catch_up(self, cache: KVCache, requests: Mapping[int, Request]) -> tuple[Tensor, list[int]]:
         """Forward what each context has gained, in slices, so that one long observation pads no other row."""
@@ -122,19 +132,19 @@ class Dialogue:
             behind = cache.bring_forward(unread, keep_others=True)
         return torch.stack([logits[row] for row in cache.rows]), list(cache.rows)
 
-    def _forward(self, cache: KVCache, tokens_by_slot: Sequence[Sequence[int]]) -> Tensor:
+    def _forward(self, cache: KVCache | GroupCache, tokens_by_slot: Sequence[Sequence[int]]) -> Tensor:
         """The logits after each slot's last token."""
         counts = [len(tokens) for tokens in tokens_by_slot]
         positions, attend = cache.extend(counts)
         tokens = [token for tokens in tokens_by_slot for token in tokens]
         input_ids, position_ids = torch.tensor([[tokens], [positions]], device=self._model.device)
-        lasts = 0 if len(tokens) == len(counts) else torch.tensor(counts).cumsum(0) - 1
+        lasts = 0 if len(tokens) == len(counts) else [end - 1 for end in accumulate(counts)]
         inputs = {"input_ids": input_ids, "position_ids": position_ids, "attend": attend}
         return self._model(**inputs, logits_to_keep=lasts, use_cache=False).logits[0]
 
 
-def _prefill(model: Any, prompts: dict[int, tuple[int, ...]]) -> tuple[Tensor, KVCache]:
-    """The first token's logits for each row, and the rows' cache."""
+def _prefill(model: Any, prompts: dict[int, tuple[int, ...]]) -> tuple[Tensor, PromptStates, dict[int, range]]:
+    """The first token's logits for each row, the prompts' states, and where each row's prompt lies in those."""
     spans: dict[tuple[int, ...], range] = {}
     batches: list[list[tuple[int, ...]]] = []
     total, batch_end = 0, 0
@@ -149,20 +159,20 @@ def _prefill(model: Any, prompts: dict[int, tuple[int, ...]]) -> tuple[Tensor, K
     states = PromptStates()
     logits = torch.cat([_forward_prompts(model, batch, states) for batch in batches])
     index = {prompt: position for position, prompt in enumerate(spans)}
-    cache = KVCache(states, {row: spans[prompt] for row, prompt in prompts.items()})
-    return logits[[index[prompt] for prompt in prompts.values()]], cache
+    by_row = {row: spans[prompt] for row, prompt in prompts.items()}
+    return logits[[index[prompt] for prompt in prompts.values()]], states, by_row
 
 
 def _forward_prompts(model: Any, prompts: list[tuple[int, ...]], states: PromptStates) -> Tensor:
-    pack = Pack([(prompt, ()) for prompt in prompts])
+    pack = Pack([(prompt, ()) for prompt in prompts], model.device)
 
     def attend(call: AttentionCall) -> Tensor:
         states.add(call)
         return pack.attend(call)
 
-    inputs = {**pack.model_inputs(model.device), "attend": attend}
-    # Left on the CPU, the indices suit whichever device the last layer is on.
-    last_tokens = torch.tensor([outputs[0] for outputs in pack.outputs])
+    inputs = {**pack.model_inputs(), "attend": attend}
+    # A list: under a `device_map`, accelerate would move a tensor to the first layer's device, not the last's.
+    last_tokens = [outputs[0] for outputs in pack.outputs]
     return model(**inputs, logits_to_keep=last_tokens, use_cache=False).logits[0]
 
 

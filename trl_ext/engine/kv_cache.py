@@ -17,10 +17,23 @@ class PromptStates:
     """Collects the keys and values of prompts that are forwarded end to end."""
 
     def __init__(self) -> None:
-        self.layers: dict[int, list[Tensor]] = defaultdict(list)
+        self._layers: dict[int, list[Tensor]] = defaultdict(list)
+        self.has_window = False
 
     def add(self, call: AttentionCall) -> None:
-        self.layers[call.layer].append(torch.cat([call.key, call.value]))
+        self._layers[call.layer].append(torch.cat([call.key, call.value]))
+        self.has_window |= bool(call.window)
+
+    def in_slots(self, spans: Sequence[range], room: int) -> dict[int, Tensor]:
+        """Gives the states up, by layer, as `[key or value, slot, head, column, head size]`, plus `room` columns."""
+        starts, ends = torch.tensor([(span[0], span[-1]) for span in spans]).T[:, :, None]
+        source = torch.minimum(starts + torch.arange(max(map(len, spans))), ends)
+        layers = {}
+        while self._layers:
+            layer, parts = self._layers.popitem()
+            packed = torch.cat(parts, dim=2)
+            layers[layer] = F.pad(packed[:, :, source.to(packed.device)].transpose(1, 2), (0, 0, 0, room)).contiguous()
+        return layers
 
 
 class KVCache:
@@ -29,13 +42,7 @@ class KVCache:
         self.rows = list(spans)
         """By slot."""
         self.lengths = {row: len(span) for row, span in spans.items()}
-        starts, ends = torch.tensor([(span[0], span[-1]) for span in spans.values()]).T[:, :, None]
-        source = torch.minimum(starts + torch.arange(max(self.lengths.values())), ends)
-        self._layers: dict[int, Tensor] = {}  # [key or value, slot, head, column, head size]
-        while states.layers:
-            layer, parts = states.layers.popitem()
-            packed = torch.cat(parts, dim=2)
-            self._layers[layer] = packed[:, :, source.to(packed.device)].transpose(1, 2)
+        self._layers = states.in_slots(list(spans.values()), room=GROWTH_COLUMNS)
 
     def bring_forward(self, wanted: Collection[int], keep_others: bool) -> list[int]:
         """Move these rows into the first slots, which copies least. Returns them in their new order."""

@@ -24,6 +24,8 @@ def to_rollouts(
     """`logps_are_old` says that the training model itself reported the batch's sampling log-probs."""
     batch = {name: value.cpu() for name, value in batch.items() if isinstance(value, Tensor)}
     batch["action_mask"] = (batch["completion_mask"] * batch.get("tool_mask", 1)).bool()
+    if "sampling_mask" in batch:
+        batch["sampling_mask"] = batch["sampling_mask"].int()  # it travels to every process, through a GPU's memory
 
     def tokens(name: str, row: int) -> Tensor:
         # TRL trims columns that no row trains. The copy keeps the rest of the batch from travelling with the row.

@@ -19,6 +19,7 @@ from trl_ext.engine.attention import AttentionCall, additive_mask
 
 # Larger blocks mean fewer kernel launches, and more scores computed only to be masked.
 BLOCK_TOKENS = 512
+_CPU_BLOCK_TOKENS = 128
 
 
 @dataclass
@@ -45,12 +46,13 @@ class _Block:
 
 
 class Pack:
-    def __init__(self, sequences: Sequence[tuple[tuple[int, ...], Sequence[int]]]) -> None:
+    def __init__(self, sequences: Sequence[tuple[tuple[int, ...], Sequence[int]]], device: torch.device) -> None:
         """Lay out `(prompt, continuation)` pairs. A continuation may be empty."""
         by_prompt: dict[tuple[int, ...], list[int]] = {}
         for index, (prompt, _) in enumerate(sequences):
             by_prompt.setdefault(prompt, []).append(index)
 
+        self._device = device
         self.input_ids: list[int] = []
         self.position_ids: list[int] = []
         self.outputs: list[list[int]] = [[] for _ in sequences]
@@ -61,13 +63,15 @@ class Pack:
             prompt_block = len(self._blocks)
             self._blocks.append(_Block([len(prompt)]))
             prompt_end = self._append(prompt, first_position=0)[-1]
+            # Each block copies its prompt's keys, so a long prompt keeps large blocks.
+            limit = min(BLOCK_TOKENS, max(_CPU_BLOCK_TOKENS, len(prompt))) if device.type == "cpu" else BLOCK_TOKENS
             for index in members:
                 continuation = sequences[index][1]
                 self.outputs[index] = [prompt_end, *self._append(continuation, first_position=len(prompt))]
                 if not continuation:
                     continue
                 last = self._blocks[-1]
-                if last.prompt is None or sum(last.lengths) + len(continuation) > BLOCK_TOKENS:
+                if last.prompt is None or sum(last.lengths) + len(continuation) > limit:
                     self._blocks.append(_Block([], prompt_block))
                 self._blocks[-1].lengths.append(len(continuation))
 
@@ -76,10 +80,10 @@ class Pack:
         self.position_ids += range(first_position, first_position + len(tokens))
         return range(len(self.input_ids) - len(tokens), len(self.input_ids))
 
-    def model_inputs(self, device: torch.device) -> dict[str, object]:
+    def model_inputs(self) -> dict[str, object]:
         return {
-            "input_ids": torch.tensor([self.input_ids], device=device),
-            "position_ids": torch.tensor([self.position_ids], device=device),
+            "input_ids": torch.tensor([self.input_ids], device=self._device),
+            "position_ids": torch.tensor([self.position_ids], device=self._device),
             "attend": self.attend,
         }
 

@@ -1,7 +1,7 @@
 """One forward pass: rollouts in, the log-probs and entropies of their trained tokens out."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from trl_ext.engine.attention import custom_attention
+from trl_ext.engine.cpu_bfloat16 import widened_products
 from trl_ext.engine.packing import Pack
 from trl_ext.engine.truncation import logps_and_kept_mass
 from trl_ext.rollout import Rollout
@@ -39,9 +40,13 @@ class Scorer:
     accelerator: Accelerator
     packed: bool
 
-    def attention(self, model: nn.Module) -> AbstractContextManager[None]:
+    @contextmanager
+    def kernels(self, model: nn.Module) -> Iterator[None]:
         """The context that `score`, and the backward pass after it, must run in."""
-        return custom_attention(self.causal_lm(model)) if self.packed else nullcontext()
+        causal_lm = self.causal_lm(model)
+        attention = custom_attention(causal_lm) if self.packed else nullcontext()
+        with attention, widened_products(self.accelerator, causal_lm):
+            yield
 
     def score(self, model: nn.Module, rollouts: Sequence[Rollout], aux_loss: bool = False) -> Scores:
         device = self.accelerator.device
@@ -95,8 +100,8 @@ def _labels(rollouts: Sequence[Rollout]) -> Tensor:
 
 def _packed_inputs(rollouts: Sequence[Rollout], device: torch.device) -> tuple[dict[str, Any], list[Tensor]]:
     # The last trained token is only a label, never an input.
-    pack = Pack([(r.prompt_ids, r.completion_ids[: r.trained_length][:-1].tolist()) for r in rollouts])
-    return pack.model_inputs(device), [torch.tensor(positions) for positions in pack.outputs]
+    pack = Pack([(r.prompt_ids, r.completion_ids[: r.trained_length][:-1].tolist()) for r in rollouts], device)
+    return pack.model_inputs(), [torch.tensor(positions) for positions in pack.outputs]
 
 
 def _padded_inputs(rollouts: Sequence[Rollout], device: torch.device) -> tuple[dict[str, Any], list[Tensor]]:

@@ -51,8 +51,14 @@ class ValueModel:
             move(device=accelerator.device)
             for tensor in [] if self._is_alone else [*backbone.parameters(), *backbone.buffers()]:
                 dist.broadcast(tensor.data, 0)
+        elif backbone.device.type == "cpu" and not hasattr(policy, "hf_device_map"):
+            backbone.to(accelerator.device)  # under `bf16_full_eval`, transformers moves the policy only later
         if args.gradient_checkpointing:
-            backbone.gradient_checkpointing_enable({"use_reentrant": False})
+            # transformers 5.19 has only the second name, which later releases deprecate.
+            enable = (
+                getattr(backbone, "activation_checkpointing_enable", None) or backbone.gradient_checkpointing_enable
+            )
+            enable({"use_reentrant": False})
         self.network = _Network(backbone, causal_lm.get_output_embeddings().in_features, accelerator.device).train()
         self._weights = {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
         betas = args.adam_beta1, args.adam_beta2
@@ -82,7 +88,7 @@ class ValueModel:
     def _run(self, rollouts: Sequence[Rollout], loss: Loss | None) -> dict[Rollout, Tensor]:
         planner, index = self._planner(), {rollout: position for position, rollout in enumerate(rollouts)}
         results = []
-        with self._scorer.attention(self.network), self._quiet():
+        with self._scorer.kernels(self.network), self._quiet():
             for mine in filter(None, (shares[self._process] for shares in planner.deal(planner.split(rollouts)))):
                 values = self._scorer.as_rows(self._scorer.forward(self.network, mine), mine)
                 if loss is not None:

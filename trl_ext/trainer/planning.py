@@ -74,7 +74,7 @@ class PlanningTrainer(RefillingTrainer):
         if self.accelerator.device.type == "cpu":
             trl_utils._CHUNKED_LOGPROB_CHUNK_SIZE = _CPU_HEAD_TILE
         try:
-            with self._scorer.attention(model):
+            with self._scorer.kernels(model):
                 yield
         finally:
             trl_utils._CHUNKED_LOGPROB_CHUNK_SIZE = head_tile

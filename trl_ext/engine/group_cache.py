@@ -1,0 +1,83 @@
+"""The decoder's keys and values for one turn, where rows with one prompt share a slot and so one copy of it.
+
+    columns   P P P . a b c a b c a b c
+
+Each step adds a column for every seat of the slot. A row sees the prompt and its own seat's columns.
+"""
+
+from collections.abc import Collection, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trl_ext.engine.attention import Attend, AttentionCall, additive_mask
+from trl_ext.engine.kv_cache import PromptStates
+
+# A row's query is scored against its neighbours' columns too, only to be masked.
+MOST_SEATS = 8
+LARGEST_SIZE = 0.5
+"""Beside a cache with a slot for each row. Above it, the masked scores cost more than the shared prompt saves."""
+
+
+def seating(spans: dict[int, range], steps: int) -> list[list[int]] | None:
+    """The rows of each slot, or `None` if sharing would not pay."""
+    by_prompt: dict[range, list[int]] = {}
+    for row, span in spans.items():
+        by_prompt.setdefault(span, []).append(row)
+    slots = [rows[at : at + MOST_SEATS] for rows in by_prompt.values() for at in range(0, len(rows), MOST_SEATS)]
+    longest, seats = max(map(len, by_prompt)), max(map(len, slots))
+    return slots if len(slots) * (longest + seats * steps) <= LARGEST_SIZE * len(spans) * (longest + steps) else None
+
+
+class GroupCache:
+    """For models without a sliding window."""
+
+    def __init__(self, states: PromptStates, spans: dict[int, range], slots: list[list[int]], steps: int) -> None:
+        prompts = [spans[rows[0]] for rows in slots]
+        self._places = {row: (slot, seat) for slot, rows in enumerate(slots) for seat, row in enumerate(rows)}
+        self._lengths = {row: len(span) for row, span in spans.items()}
+        self._running = list(spans)
+        self._seats, self._end = max(map(len, slots)), max(map(len, prompts))
+        self._layers = states.in_slots(prompts, room=self._seats * steps)
+
+        in_prompt = torch.arange(self._end) < torch.tensor([len(prompt) for prompt in prompts])[:, None, None]
+        own = torch.eye(self._seats, dtype=torch.bool).repeat(len(slots), 1, steps)
+        self._visible = torch.cat([in_prompt.expand(-1, self._seats, -1), own], dim=2)
+        self._masks: dict[torch.device, Tensor] = {}
+
+    def bring_forward(self, wanted: Collection[int], keep_others: bool) -> list[int]:
+        self._running = [row for row in self._running if row in wanted]
+        return self._running
+
+    def extend(self, counts: Sequence[int]) -> tuple[list[int], Attend]:
+        """Positions and attention for a pass that adds one token to each running row."""
+        positions = [self._lengths[row] for row in self._running]
+        for row in self._running:
+            self._lengths[row] += 1
+        start, self._end = self._end, self._end + self._seats
+        places = [self._places[row] for row in self._running]
+        indices: dict[torch.device, Tensor] = {}
+
+        def attend(call: AttentionCall) -> Tensor:
+            states = self._layers[call.layer][:, :, :, : self._end]
+            if states.device not in indices:
+                indices[states.device] = torch.tensor(places, device=states.device).T.contiguous()
+            slots, seats = indices[states.device]
+            states[:, :, :, start:][:, slots, :, seats] = torch.cat([call.key, call.value]).permute(2, 0, 1, 3)
+
+            _, count, key_heads, _, size = states.shape
+            seated = call.query.new_zeros(count, call.query.size(1), self._seats, size)
+            seated[slots, :, seats] = call.query[0].transpose(0, 1)
+            query = seated.view(count, key_heads, -1, size)  # as in `KVCache`, heads that share a key are its queries
+            mask = self._mask(like=query)[..., : self._end]
+            output = F.scaled_dot_product_attention(query, states[0], states[1], attn_mask=mask, scale=call.scale)
+            return output.reshape(seated.shape)[slots, :, seats][None]
+
+        return positions, attend
+
+    def _mask(self, like: Tensor) -> Tensor:
+        if like.device not in self._masks:
+            visible = self._visible.to(like.device).repeat(1, like.size(2) // self._seats, 1)
+            self._masks[like.device] = additive_mask(visible[:, None], like.dtype)
+        return self._masks[like.device]
