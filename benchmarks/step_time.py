@@ -1,121 +1,86 @@
-"""Times whole training steps of stock TRL and of trl-ext, at equal settings. Run it on a quiet machine.
-
-python benchmarks/step_time.py
-"""
+"""Times whole training steps of stock TRL and of trl-ext, at equal settings. Run it on a quiet machine."""
 
 import argparse
-import resource
-import statistics
+import hashlib
+import json
+import os
+import subprocess
 import sys
 import tempfile
-from functools import partial
+from dataclasses import asdict, replace
+from importlib.util import find_spec
+from pathlib import Path
 
-import torch
-import trl
-from datasets import Dataset
-from timing import Clock, apart, now, step_config
-from transformers import AutoTokenizer, PrinterCallback
+import roofline
+import workloads
+from workloads import GROUP_SIZE, WORKLOADS
 
-import trl_ext
-from trl_ext.data import word_problems
-
-PROMPTS_PER_STEP, GROUP_SIZE, MICRO_BATCH = 4, 8, 8
-WORKLOADS = {
-    "half": "Half of the groups equal",
-    "none": "No group equal",
-    "replay": "Half equal, the same 4 problems each step; ours with RePO",
-    "ei": "Half equal; ours with EI",
-}
-FILLER = " Think about what the question asks, and then give a short answer."
+WITH_LIMITS = ("short", "none_equal", "long_prompts", "long_completions", "360m")
 
 
-def make_dataset(tokenizer, steps, prompt_tokens, workload):
-    rows = []
-    for index, problem in enumerate(word_problems(steps * PROMPTS_PER_STEP)):
-        prompt = problem["prompt"]
-        while len(tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]) < prompt_tokens - 7:
-            prompt[0]["content"] += FILLER
-        rows.append({"prompt": prompt, "is_equal": workload != "none" and index % 2 == 0})
-    return Dataset.from_list(rows[:PROMPTS_PER_STEP] if workload == "replay" else rows)
+def measured(workload, side, python, folder):
+    """Each side has processes of its own, so that its memory and caches are its own."""
+    fields = json.dumps(asdict(workload))
+    path = folder / f"{side}-{hashlib.sha256(fields.encode()).hexdigest()[:12]}.json"
+    if not path.exists():
+        launcher, environment = [], os.environ.copy()
+        if workload.processes > 1:
+            launcher = f"-m torch.distributed.run --nproc_per_node {workload.processes} --standalone".split()
+            launcher += ["--local_addr", "127.0.0.1"]
+            environment["OMP_NUM_THREADS"] = str(max(os.cpu_count() // workload.processes, 1))
+        command = [python, *launcher, workloads.__file__, fields, side, path]
+        subprocess.run(command, env=environment, stdout=sys.stderr, check=True)
+    return json.loads(path.read_text())
 
 
-def measure(side, workload, options):
-    clock, on_gpu = Clock(), torch.cuda.is_available()
+def rows(workload, stock, ours):
+    for title, side, r in ((workload.title, "Stock TRL", stock), ("", "trl-ext", ours)):
+        spread = f" ({min(r['steps']):.1f} to {max(r['steps']):.1f})" if len(r["steps"]) > 1 else ""
+        lengths = f"{r['prompt']:.0f} + {r['sampled'] / (workload.prompts * GROUP_SIZE):.0f}"
+        generated = "in vLLM" if workload.vllm else f"{r['generation_tokens']:,.0f}"
+        yield (
+            f"| {title} | {side} | {r['step']:.1f} s{spread} | {r['generation']:.1f} s | {r['update']:.1f} s "
+            f"| {r['memory']:.1f} GB | {lengths} | {generated}; {r['update_tokens']:,.0f} |"
+        )
+    step, generation, update = (stock[name] / ours[name] for name in ("step", "generation", "update"))
+    verdict = (
+        f" (target {workload.target}x: {'met' if step >= workload.target else 'missed'})" if workload.target else ""
+    )
+    yield f"| | Speed-up | **{step:.1f}x**{verdict} | {generation:.1f}x | {update:.1f}x | | | |"
 
-    def reward(completions, is_equal, **kwargs):
-        # Rewards are asked for as soon as generation ends, on both sides.
-        clock.mark("generation")
-        return [0.0 if equal else float(row % 2) for row, equal in enumerate(is_equal)]
 
-    class TimedEI(trl_ext.ExpectedImprovement):
-        def estimate(self, groups):
-            start = now()
-            groups = super().estimate(groups)
-            clock.steps[-1]["ei"] = now() - start
-            return groups
-
-    tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="left")
-    dataset = make_dataset(tokenizer, options.steps + 1, options.prompt_tokens, workload)
-    with tempfile.TemporaryDirectory() as output_dir:
-        settings = {
-            "num_generations": GROUP_SIZE,
-            "max_completion_length": options.new_tokens,
-            "shuffle_dataset": False,
-        }
-        config = step_config(output_dir, options.steps, PROMPTS_PER_STEP * GROUP_SIZE, MICRO_BATCH, True, **settings)
-        plugins = {"replay": [trl_ext.Replay()], "ei": [TimedEI()]}.get(workload, [])
-        trainer_class = trl.GRPOTrainer if side == "Stock TRL" else partial(trl_ext.GRPOTrainer, plugins=plugins)
-        trainer = trainer_class(options.model, reward, config, dataset, processing_class=tokenizer, callbacks=[clock])
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
-
-    timed = clock.steps[1:]  # the first step is warm-up
-    logs = [log for log in trainer.state.log_history if "reward" in log][1:]
-    prompts = tokenizer.apply_chat_template(list(dataset["prompt"]), add_generation_prompt=True)["input_ids"]
-    host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {
-        "steps": [step["step"] for step in timed],
-        "step": statistics.mean(step["step"] for step in timed),
-        "generation": statistics.mean(step["generation"] for step in timed),
-        "update": statistics.mean(step["step"] - step["generation"] for step in timed),
-        "ei": statistics.mean(step.get("ei", 0) for step in timed),
-        "hit_rate": statistics.mean(log.get("replay/hit_rate", 0) for log in logs),
-        "memory": (torch.cuda.max_memory_allocated() if on_gpu else host_peak) / 1e9,
-        "prompt": statistics.mean(map(len, prompts)),
-        "completion": statistics.mean(log["completions/mean_length"] for log in logs),
-    }
+def compare(options, folder):
+    print("| Workload | Trainer | Step (range) | Generation | Update | Peak memory | Mean lengths | Tokens forwarded |")
+    print("|---|---|---|---|---|---|---|---|", flush=True)
+    changes = {name: value for name in ("model", "steps") if (value := getattr(options, name))}
+    with_limits = {}
+    for name in options.workloads:
+        workload = replace(WORKLOADS[name], **changes)
+        python = options.vllm_python if workload.vllm else sys.executable
+        if python is None:
+            print(f"| {workload.title} | Not run: install vLLM, or pass `--vllm_python` | | | | | | |")
+            continue
+        stock = measured(workload.for_stock(), "stock", python, folder)
+        ours = measured(workload, "ours", python, folder)
+        print(*rows(workload, stock, ours), sep="\n", flush=True)
+        if name in WITH_LIMITS:
+            with_limits[workload.title] = ours
+    if with_limits:
+        print("", *roofline.table(with_limits), sep="\n")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=5, help="timed steps, after one of warm-up")
-    parser.add_argument("--prompt_tokens", type=int, default=70)
-    parser.add_argument("--new_tokens", type=int, default=64)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--model", help="in place of each workload's")
+    parser.add_argument("--steps", type=int, help="timed steps, in place of each workload's")
+    parser.add_argument("--vllm_python", default=find_spec("vllm") and sys.executable, help="a Python that has vLLM")
+    parser.add_argument("--output_dir", type=Path, help="keeps each measurement, so that a stopped run can go on")
     options = parser.parse_args()
-
-    print("| Workload | Trainer | Step (range) | Generation | Update | Peak memory | Mean prompt + completion |")
-    print("|---|---|---|---|---|---|---|")
-    for workload in options.workloads:
-        results = []
-        for side in ("Stock TRL", "trl-ext"):
-            r = apart(measure, side, workload, options)
-            results.append(r)
-            spread = f"{min(r['steps']):.1f} to {max(r['steps']):.1f}"
-            print(
-                f"| {WORKLOADS[workload]} | {side} | {r['step']:.1f} s ({spread}) "
-                f"| {r['generation']:.1f} s | {r['update']:.1f} s | {r['memory']:.1f} GB "
-                f"| {r['prompt']:.0f} + {r['completion']:.0f} |",
-                flush=True,
-            )
-        stock, ours = results
-        ratios = " | ".join(f"**{stock[name] / ours[name]:.1f}x**" for name in ("step", "generation", "update"))
-        remarks = {
-            "replay": f"; hit rate {ours['hit_rate']:.0%}",
-            "ei": f"; EI takes {ours['ei'] * 1000:.1f} ms, {ours['ei'] / ours['step']:.3%} of a step",
-        }
-        print(f"| | Speed-up{remarks.get(workload, '')} | {ratios} | | |", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.output_dir or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        compare(options, folder)
 
 
 if __name__ == "__main__":

@@ -30,11 +30,11 @@ class Clock(TrainerCallback):
         self.steps[-1][name] = now() - self.steps[-1]["start"]
 
 
-def step_config(output_dir, steps, rows, micro_batch, bf16=None, **settings):
+def step_config(output_dir, steps, rows, micro_batch, bf16=None, config_class=trl.GRPOConfig, **settings):
     """For one step of warm-up and `steps` more. By default in bfloat16 where the hardware has it, else in float32."""
     if bf16 is None:
         bf16 = torch.cuda.is_available() or torch.cpu._is_avx512_bf16_supported()
-    return trl.GRPOConfig(
+    return config_class(
         output_dir,
         model_init_kwargs={"dtype": "bfloat16" if bf16 else "float32"},
         bf16=bf16,
