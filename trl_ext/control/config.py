@@ -57,7 +57,7 @@ class RePPOConfig:
 
     output_dir: str = field(metadata={"help": "the run's folder"})
     env: str = setting("Breakout", f"{', '.join(MINATAR_GAMES)}, {CRAFTAX} or a Gymnasium id")
-    env_kwargs: dict = setting(None, "arguments of `gymnasium.make`, as JSON")
+    env_kwargs: dict = setting(None, "arguments of `gymnasium.make`, as JSON or YAML")
     algorithm: str = setting("reppo", ", ".join(ALGORITHMS))
     seed: int = setting(0, "seeds the weights, the environments and the actions")
     label: str = setting(None, "the curve's name in plots; runs that share it count as seeds")
@@ -96,7 +96,7 @@ class RePPOConfig:
         if not isinstance(self.env, str):
             raise InputError("`env` must be a name. Give your own environment one with `gymnasium.register`.")
         self.output_dir = str(self.output_dir)
-        self._fill({name: values[_FAMILIES.index(self.family)] for name, values in _DEFAULTS.items()})
+        self._fill(self._family_defaults)
         self._fill({"lam": self._usual_lam})
         retrying = "rollout" if self.family == "craftax" else "current"
         reppo = {"retries": 1.2, "replace_q": True, "use_baseline": True, "advantage_policy": retrying}
@@ -108,6 +108,7 @@ class RePPOConfig:
         self._fill({"env_kwargs": {}}, self.family == "gymnasium", "Gymnasium environments")
         self._check_values()
         self._check_sizes()
+        self._check_evaluation()
 
     @property
     def family(self) -> str:
@@ -120,6 +121,10 @@ class RePPOConfig:
     @property
     def num_updates(self) -> int:
         return self.total_steps // self.steps_per_update
+
+    @property
+    def _family_defaults(self) -> dict[str, Any]:
+        return {name: values[_FAMILIES.index(self.family)] for name, values in _DEFAULTS.items()}
 
     @property
     def _usual_lam(self) -> float:
@@ -169,6 +174,12 @@ class RePPOConfig:
             raise InputError(f"`total_steps` is {self.total_steps:,}, but one update takes {update}.")
         if self.steps_per_update % self.minibatch_size:
             raise InputError(f"`minibatch_size` is {self.minibatch_size}, but must divide an update's {update}.")
+
+    def _check_evaluation(self) -> None:
+        usual = {"eval_interval": self._family_defaults["eval_interval"], "max_eval_steps": RePPOConfig.max_eval_steps}
+        for name, value in usual.items():
+            if not self.eval_episodes and getattr(self, name) != value:
+                raise InputError(f"`{name}` has no effect with `eval_episodes` 0. Leave it out.")
 
     def describe(self) -> str:
         """The default label. It is not stored, so that a copy with other settings gets its own."""

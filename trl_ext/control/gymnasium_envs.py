@@ -15,6 +15,8 @@ from trl_ext.errors import InputError, suggest
 
 class GymnasiumEnvs:
     def __init__(self, name: str, options: dict[str, Any], count: int) -> None:
+        if options:
+            _check_options(name, options)
         self._envs: Any = gym.vector.SyncVectorEnv(
             [lambda: _make(name, options)] * count, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP
         )
@@ -40,6 +42,19 @@ class GymnasiumEnvs:
 
     def close(self) -> None:
         self._envs.close()
+
+
+def _check_options(name: str, options: dict[str, Any]) -> None:
+    """Environments seldom check their arguments, so a bad one raises anything, and perhaps only at the first step."""
+    try:
+        with _make(name, options) as env:
+            env.reset(seed=0)
+            env.action_space.seed(0)
+            env.step(env.action_space.sample())
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{name} does not run with `env_kwargs` {options}. The cause: {error!r}") from error
 
 
 def _make(name: str, options: dict[str, Any]) -> gym.Env:

@@ -102,6 +102,7 @@ def _saved_run(config: RePPOConfig, folder: Path) -> tuple[dict[str, Tensor], li
     tensors, run = read_tensors(folder / CHECKPOINT)
     # A longer budget only extends a run, unless the learning rate's schedule depends on it.
     free = _FREE_ON_RESUME | (set() if config.anneal_learning_rate else {"total_steps"})
+    free |= set() if config.eval_episodes else {"max_eval_steps"}
     for name, value in asdict(config).items():
         if name not in free and value != run["config"][name]:
             raise InputError(f"`{name}` is {value!r}, but the run in {folder} has {run['config'][name]!r}.")
