@@ -217,6 +217,31 @@ def test_an_unknown_recipe_lists_the_packaged_ones():
         main(["train", "fast"])
 
 
+def test_recipes_are_listed_and_copied_out_whole(capsys):
+    main(["recipes"])
+    listed = {line.split()[0] for line in capsys.readouterr().out.partition("\n\n")[0].splitlines()}
+    assert {"quickstart", "cpu/combined", "train.py", "accelerate/fsdp2.yaml", "accelerate/slurm.sh"} <= listed
+
+    def contents(folder):
+        files = (path for path in folder.rglob("*.*") if "__pycache__" not in path.parts)
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+    main(["recipes", "--output_dir", "all"])
+    assert contents(Path("all")) == contents(RECIPES)
+    assert len(listed) == len(contents(RECIPES))
+    main(["recipes", "cpu/ei", "gpu", "train.py", "--output_dir", "some"])
+    assert contents(Path("some")).keys() == {"cpu/ei.yaml", "gpu/ei.yaml", "train.py"}
+
+
+def test_copying_recipes_spares_an_edited_one():
+    Path("quickstart.yaml").write_text("mine")
+    with pytest.raises(SystemExit, match=r"quickstart\.yaml exists and differs"):
+        main(["recipes", "--output_dir", "."])
+    with pytest.raises(SystemExit, match=r"no packaged `cpu/gpro`\. Did you mean `cpu/grpo\.yaml`"):
+        main(["recipes", "cpu/ei", "cpu/gpro", "--output_dir", "."])
+    assert [path.read_text() for path in Path().iterdir()] == ["mine"]
+
+
 def test_narrow_weights_at_a_low_rate_bring_a_warning(small, caplog):
     main(["train", "cpu/grpo", *small, "--dtype", "bfloat16", "--learning_rate", "1e-6", "--eval_size", "0"])
     assert "round away most updates" in caplog.text

@@ -6,7 +6,7 @@
 #SBATCH --exclusive
 #SBATCH --time=24:00:00
 #
-# From the repository's root, with the environment active and `output_dir` on a disk that all machines share:
+# From the folder that holds `recipes/`, with the environment active and `output_dir` on a disk that all machines share:
 #   sbatch recipes/accelerate/slurm.sh recipes/accelerate/fsdp2.yaml paper/rl_plus [--field value ...]
 set -euo pipefail
 

@@ -10,6 +10,7 @@ from trl_ext.errors import InputError, printable
 
 # Each module's `main(argv)` parses its own flags.
 _COMMANDS = {
+    "recipes": ("recipes", "list the packaged recipes, or copy them out"),
     "eval": ("evaluate", "measure a model's pass@k, or compare two models"),
     "plot": ("plot", "draw runs and evaluations"),
     "reppo": ("reppo", "train RePPO or a baseline on a control task"),

@@ -2,8 +2,8 @@
 
 from datetime import datetime
 
+from trl_ext.cli.flags import parser_for
 from trl_ext.control.bandits import BanditConfig, run_bandits, two_armed_examples
-from trl_ext.control.flags import parser_for
 
 
 def main(argv: list[str]) -> None:

@@ -1,19 +1,15 @@
 """`trl-ext eval`."""
 
 import os
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, NoReturn, get_args
+from typing import Any
 
+from trl_ext.cli.flags import parser_for
 from trl_ext.cli.recipe_file import read_yaml_value
-from trl_ext.errors import InputError, suggest
+from trl_ext.errors import InputError
 from trl_ext.evaluation.config import EvalConfig
-
-
-class _Parser(ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(message)
 
 
 def main(argv: list[str]) -> None:
@@ -47,24 +43,15 @@ def _evaluate(arguments: Namespace) -> Any:
 
 
 def _parse(argv: list[str]) -> Namespace:
-    parser = _Parser("trl-ext eval", description="Measure pass@k, avg@n and majority vote.", allow_abbrev=False)
+    parser = parser_for(EvalConfig, "eval", "Measure pass@k, avg@n and majority vote.")
     parser.add_argument("--model_name_or_path", help="A Hub name or a folder, of a model or an adapter.")
     parser.add_argument("--dataset_name", nargs="+", action="extend", help="Benchmarks, Hub names or files.")
     parser.add_argument("--env", help="An environment, as a recipe names it.")
     parser.add_argument("--reward", help="A reward's name or import path; by default the one that suits the dataset.")
     parser.add_argument("--output_dir", help="Keeps samples and results. Run again, only what is missing is drawn.")
     parser.add_argument("--compare", nargs="+", default=[], metavar="FOLDER", help="A baseline's results; or two.")
-    for each in fields(EvalConfig):
-        kind = (get_args(each.type) or [each.type])[0]
-        reader = read_yaml_value if each.name == "chat_template_kwargs" else kind
-        options: Any = {"type": _flag, "nargs": "?", "const": True} if kind is bool else {"type": reader}
-        default = "" if each.default is None else f" (default: {each.default})"
-        parser.add_argument(f"--{each.name}", default=each.default, help=each.metadata["help"] + default, **options)
 
-    arguments, unknown = parser.parse_known_args(argv)
-    if unknown:
-        name = unknown[0].lstrip("-").partition("=")[0].replace("-", "_")
-        raise InputError(f"Unknown setting `{unknown[0]}`.{suggest(name, vars(arguments))}")
+    arguments = parser.parse_args(argv)
     given = [name for name, value in vars(arguments).items() if value != parser.get_default(name)]
     if len(arguments.compare) > 1:
         if len(arguments.compare) > 2 or {*given} - {"compare", "output_dir"}:
@@ -76,8 +63,3 @@ def _parse(argv: list[str]) -> Namespace:
     if "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError("`trl-ext eval` runs as one process. For several GPUs, set `--vllm_tensor_parallel_size`.")
     return arguments
-
-
-def _flag(text: str) -> Any:
-    """`EvalConfig` refuses any other word."""
-    return {"true": True, "false": False}.get(text.lower(), text)

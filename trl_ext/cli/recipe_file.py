@@ -13,9 +13,18 @@ _PACKAGE = Path(__file__).parents[1]
 _FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
 
 
+def packaged_files() -> dict[str, Path]:
+    """The recipes and the files that launch them, by their paths inside `recipes/`."""
+    paths = (path for path in sorted(_FOLDER.rglob("*")) if path.suffix in (".yaml", ".py", ".sh"))
+    return {path.relative_to(_FOLDER).as_posix(): path for path in paths}
+
+
 def packaged_recipes() -> dict[str, Path]:
-    paths = {path.relative_to(_FOLDER).with_suffix("").as_posix(): path for path in sorted(_FOLDER.rglob("*.yaml"))}
-    return {name: path for name, path in paths.items() if not name.startswith("accelerate/")}  # launch configs
+    return {
+        name.removesuffix(".yaml"): path
+        for name, path in packaged_files().items()
+        if path.suffix == ".yaml" and not name.startswith("accelerate/")
+    }
 
 
 def read_recipe(name: str) -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 import sys
 
+from trl_ext.cli.flags import parser_for
 from trl_ext.control import RePPOConfig, train_reppo
-from trl_ext.control.flags import parser_for
 
 
 def main(argv: list[str]) -> None:

@@ -1,6 +1,5 @@
 """Turns a recipe and its overrides into config objects."""
 
-import argparse
 import json
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,6 +10,7 @@ from typing import Any, NoReturn, Union, get_args, get_origin, get_type_hints
 import trl
 from transformers import HfArgumentParser
 
+from trl_ext.cli.flags import Parser, field_name
 from trl_ext.cli.hardware import hardware_defaults
 from trl_ext.data.config import DataConfig
 from trl_ext.episodes.config import EpisodeConfig
@@ -49,13 +49,12 @@ class Settings:
     """For a method whose config lacks these fields."""
 
 
-class _Parser(HfArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(message.replace("argument --", "setting --"))
+class _Parser(Parser, HfArgumentParser):
+    """Reads TRL's configs as its own scripts do."""
 
 
 def parse_settings(recipe: Mapping[str, Any], overrides: Sequence[str]) -> Settings:
-    method_parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    method_parser = Parser(add_help=False, allow_abbrev=False)
     method_parser.add_argument("--method", nargs="+", default=recipe.get("method", "grpo"))
     chosen, flags = method_parser.parse_known_args(overrides)
     methods = chosen.method if isinstance(chosen.method, list) and chosen.method else [chosen.method]
@@ -76,7 +75,7 @@ def parse_settings(recipe: Mapping[str, Any], overrides: Sequence[str]) -> Setti
 
     values, unknown = parser.parse_known_args([*recipe_flags, *flags])
     if unknown:
-        _refuse_unknown(unknown[0].lstrip("-").partition("=")[0].replace("-", "_"), types)
+        _refuse_unknown(field_name(unknown[0]), types)
     chosen_values = vars(values)
     for name in ("model_name_or_path", "env" if chosen_values["env"] else "dataset_name"):
         if not chosen_values[name]:
