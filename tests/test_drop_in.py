@@ -1,7 +1,10 @@
 """What TRL's users already do keeps working."""
 
 import functools
+import json
 import math
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +16,27 @@ from small_envs import Spy, action_logps, rollouts_of
 from tiny_models import load_model, make_tokenizer
 
 from trl_ext import Critic, ExpectedImprovement, GRPOTrainer, InputError, Replay, Source, VarianceFilter
+
+
+@pytest.mark.parametrize("adapter", ["", "--use_peft"])
+def test_trls_own_script_runs_with_one_import_changed(tiny, monkeypatch, data_cache, adapter):
+    stock = (Path(trl.__file__).parent / "scripts/grpo.py").read_text(encoding="utf-8")
+    moved = stock.replace("from trl import GRPOTrainer, ", "from trl_ext import GRPOTrainer; from trl import ")
+    rows = [{"prompt": [{"role": "user", "content": f"{n}+1="}], "solution": str(n + 1)} for n in range(4)]
+    for split in ("train", "test"):
+        Dataset.from_list(rows).to_json(f"sums/{split}.jsonl")
+    Path("lengths.py").write_text("def reward(completion_ids, **_): return [len(ids) / 9 for ids in completion_ids]")
+    flags = f"--model_name_or_path {tiny()} --dataset_name sums --reward_funcs accuracy_reward lengths.reward {adapter}"
+    flags += " --output_dir out --use_cpu --bf16 false --max_steps 2 --max_completion_length 9 --logging_steps 1"
+    monkeypatch.setattr(sys, "argv", ["grpo.py", *flags.split(), "--eval_strategy", "steps", "--eval_steps", "2"])
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+
+    exec(compile(moved, "grpo.py", "exec"), {"__name__": "__main__"})
+    history = json.loads(Path("out/checkpoint-2/trainer_state.json").read_text())["log_history"]
+    assert [log["grad_norm"] > 0 and log["tokens/forwarded"] > 0 for log in history if "loss" in log] == [True, True]
+    assert "eval_pass@8" in history[-1]
+    assert Path("out/adapter_model.safetensors" if adapter else "out/model.safetensors").exists()
 
 
 def test_a_subclass_can_change_advantages_and_masks(tiny):
