@@ -82,9 +82,9 @@ def note_requests(trainer):
     return requests
 
 
-def launch_two_processes(*arguments):
+def launch_two_processes(*arguments, script="vllm_processes.py"):
     launch = f"-m torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {free_port()}".split()
-    command = [sys.executable, *launch, Path(__file__).with_name("vllm_processes.py"), *arguments]
+    command = [sys.executable, *launch, Path(__file__).with_name(script), *arguments]
     return subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=400)
 
 

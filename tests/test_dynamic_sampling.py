@@ -80,6 +80,8 @@ def test_the_gradient_is_that_of_the_first_groups_whose_rewards_differ(tiny, opt
         assert log["reward"] == pytest.approx(fmean(row.reward for row in rows))
         assert log["tokens/generated"] == sum(len(row.completion) for row in rows)
         assert (log["dynamic/batches"], log["dynamic/filled"]) == (len(groups) / 4, 1)
+    seen = sum(len(row.prompt) + len(row.completion) for rows in result.batches for row in rows)
+    assert [log["num_tokens"] for log in result.logs if "num_tokens" in log][-1] == seen
     assert (min(map(len, result.batches)) < 16) == ("dataset" in options), "a refill is sized by what is lacking"
 
 

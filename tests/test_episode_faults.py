@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 from datasets import Dataset
-from small_envs import SAMPLERS, Digits, play, rollouts_of, scripted
+from small_envs import SAMPLERS, Digits, build, play, rollouts_of, scripted
 from tiny_models import TEXT
+from transformers import AutoModelForSequenceClassification
 
-from trl_ext import ExternalTraces, InputError, training_states
+from trl_ext import ExternalTraces, GRPOTrainer, InputError, training_states
 from trl_ext.envs import Mix, ReasoningReward, Sokoban, TextGame
 
 
@@ -71,6 +72,28 @@ def test_a_failing_environment_costs_its_own_episode(tiny, caplog, method, fault
     assert run.logs[0]["grad_norm"] > 0
     assert cause in caplog.text
     assert cause in Path("out/episodes/train-000000.txt").read_text()
+
+
+def test_a_reward_model_runs_even_if_every_episode_failed(tiny):
+    """Under ZeRO-3, a process that skipped it would leave the others waiting."""
+
+    class FailsLater(Digits):
+        def step(self, reply):
+            return 1 / 0 if run.trainer.state.global_step == 3 else super().step(reply)
+
+    judge, calls = AutoModelForSequenceClassification.from_pretrained(tiny(), num_labels=1), []
+    judge.register_forward_pre_hook(lambda *_: calls.append(None))
+    run = build(tiny(), FailsLater, reward_funcs=[judge], max_steps=4, gradient_accumulation_steps=1)
+    run.trainer.train()
+    assert ([log["episodes/failed"] for log in run.logs], len(calls)) == ([0, 0, 0, 1], 4)
+    assert not any(rollout.is_scored for rollout in rollouts_of(run.spy.generated[-1]))
+
+
+def test_a_model_that_is_yet_to_be_sharded_cannot_play(tiny, monkeypatch):
+    trainer = build(tiny()).trainer
+    monkeypatch.setattr(GRPOTrainer, "_is_sharded", True)
+    with pytest.raises(InputError, match="Launch with DDP"):
+        next(trainer.play([{}]))
 
 
 def returning(reset=("1", {}), step=("", 0, True, False, {})):

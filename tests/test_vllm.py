@@ -175,6 +175,12 @@ def test_two_processes_of_which_one_has_nothing_to_sample(model, mode, request):
     assert_each_turn_follows_its_own_history(model)
 
 
+def test_two_processes_with_fsdp2_share_one_engine(model):
+    job = launch_two_processes(model, script="vllm_shared_engine.py")
+    assert job.returncode == 0, job.stderr[-5000:]
+    assert [gap < LARGEST_GAP for gap in torch.load("gaps0.pt")] == [True] * 3
+
+
 @pytest.mark.parametrize("method", OPTIONS)
 def test_every_method_trains_on_a_server(model, server, method):
     result = train(model, **served_by(server) | OPTIONS[method]())

@@ -1,12 +1,14 @@
-"""The correction for vLLM's log-probs, with a stand-in engine that is wrong by a set amount."""
+"""The correction for vLLM's log-probs, and how its engine is called, with a stand-in that is wrong by a set amount."""
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import trl
 from formula import assert_follows_objective, expected_gradient, group_advantages, leads_with_trace, newest, token_logps
 from harness import Row, build, relative_error, train
+from small_envs import Digits, play
 from tiny_models import EOS, load_model
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
@@ -18,10 +20,13 @@ from trl_ext.engine.truncation import logps_and_kept_mass
 def vllm(monkeypatch):
     """Stands in for TRL's vLLM engine. It notes each request, and reports log-probs that are off by `gap`."""
     engine = SimpleNamespace(requests=[], gap=0.0, sync_weights=lambda: None, sleep=lambda: None)
+    engine.generation_kwargs, engine.seeds, engine.was_autocast = {}, [], set()
 
     def start(model, return_sampling_mask, **options):
         def generate(prompts, num_generations, **_):
             engine.requests.append((len(prompts), num_generations))
+            engine.seeds.append(np.random.randint(2**31))  # as vLLM seeds a request on a GPU
+            engine.was_autocast.add(torch.is_autocast_enabled("cpu"))
             generator = torch.Generator().manual_seed(len(engine.requests))
             completions = [
                 [*torch.randint(4, 16, (row % 5,), generator=generator).tolist(), EOS] for row in range(len(prompts))
@@ -69,6 +74,21 @@ def test_vllm_samples_the_other_rows_and_corrects_only_those(tiny, vllm):
     for step, actual in enumerate(masked.gradients):
         options = {"is_trace": leads_with_trace, "replay": newest(4), "advantages_of": unsampled_only}
         assert relative_error(actual, expected_gradient(load_model(tiny()), masked, step, **options)) < 1e-4
+
+
+def test_an_environment_that_seeds_numpy_does_not_fix_the_samples(tiny, vllm):
+    class Seeding(Digits):
+        def reset(self, *, seed=None, options=None):
+            np.random.seed(0)
+            return super().reset(seed=seed, options=options)
+
+    play(tiny(), lambda: Seeding(turns=1), use_vllm=True, max_steps=3)
+    assert len(set(vllm.seeds)) == len(vllm.seeds) == 3
+
+
+def test_episodes_leave_the_engine_its_own_precision(tiny, vllm):
+    play(tiny(), use_vllm=True, bf16=True)
+    assert vllm.was_autocast == {False}
 
 
 def test_the_kept_mass_is_that_of_the_filters_in_turn():

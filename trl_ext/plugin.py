@@ -121,7 +121,10 @@ class Plugin:
         return groups
 
     def reweight(self, rollout: Rollout, logps: Tensor, old_logps: Tensor) -> Tensor | None:
-        """Factors for the advantage of each completion token, from its detached log-probs; `None` for no change."""
+        """Factors for the advantage of each completion token, from its detached log-probs; `None` for no change.
+
+        The log-probs are on the training device, and the rollout's tensors on the CPU. The factors may be on either.
+        """
         return None
 
     def record(self, groups: list[Group]) -> None:

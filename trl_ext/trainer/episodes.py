@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import compress, islice
 from operator import not_
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from accelerate.utils import gather_object
 from datasets import Dataset
-from torch import Tensor
+from torch import Tensor, nn
 
 from trl_ext.data import checks as dataset_checks
 from trl_ext.engine.decoder import Dialogue
@@ -84,6 +85,19 @@ class EpisodeTrainer(TurnTakingTrainer):
         options = {"chat_template": self.chat_template, "add_generation_prompt": True, "tokenize": False}
         return self._tokenizer.apply_chat_template(messages, **options, **self.chat_template_kwargs)
 
+    def _check_columns(self, dataset: Any, row: dict[str, Any], name: str, functions: dict[str, Any]) -> None:
+        if self._env is None:
+            super()._check_columns(dataset, row, name, functions)
+        else:
+            dataset_checks.check_columns(row | dict.fromkeys(dataset_checks.EPISODE_COLUMNS), name, functions)
+
+    def _prompt_ids_of(self, row: dict[str, Any]) -> tuple[int, ...]:
+        """An episode's prompt is not known until its environment is reset."""
+        return super()._prompt_ids_of(row) if self._env is None else ()
+
+    def _prompts_are_messages(self) -> bool:
+        return self._env is not None or super()._prompts_are_messages()
+
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """Rows without a seed get one by their place, so that every evaluation meets the same states."""
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -124,6 +138,10 @@ class EpisodeTrainer(TurnTakingTrainer):
         """Each row's episodes, without training or plugins. Several processes each yield their share of the rows."""
         if self._env is None:
             raise InputError("`play` needs a trainer with `env`.")
+        if self._is_sharded and not self._has_trained:
+            raise InputError(
+                "FSDP and DeepSpeed set a model up only in `train()`, so it cannot play before that. Launch with DDP."
+            )
         processes, process = self.accelerator.num_processes, self.accelerator.process_index
         at_once = max(self.args.generation_batch_size // processes // num_samples, 1) * processes
         numbered, hosts = enumerate(rows), self._hosts["train"]
@@ -181,7 +199,8 @@ class EpisodeTrainer(TurnTakingTrainer):
         }
 
     def _run_episodes(self, hosts: Hosts, insert: Insert | None) -> None:
-        with self.accelerator.autocast():
+        # One context keeps the cast weights from turn to turn. A colocated vLLM has a precision of its own.
+        with nullcontext() if self.use_vllm else self.accelerator.autocast():
             self._loop.play(self._episodes, hosts, self._speaker(), insert)
         self._check_failures()
 
@@ -190,7 +209,7 @@ class EpisodeTrainer(TurnTakingTrainer):
             return plugin.insert(histories)
 
     def _speaker(self) -> Speak:
-        decoder = None if self.use_vllm else self._decoder()
+        decoder = self._decoder()
         self._round.decoded = decoder is not None
         if decoder is not None:
             dialogue = Dialogue(self.accelerator.unwrap_model(self.model, keep_torch_compile=False), decoder.sampler)
@@ -215,7 +234,8 @@ class EpisodeTrainer(TurnTakingTrainer):
         rows = [inputs[row] | {"episode_return": e.reward} for row, e in zip(shown, self._episodes, strict=True)]
         others = ([values[row] for row in shown] for values in (prompts, completions, without_insertions))
         functions = self.reward_funcs
-        self.reward_funcs = functions if whole else [env] * len(functions)
+        if not whole:  # reward models still run: under ZeRO-3, the other processes need this one's shards
+            self.reward_funcs = [each if isinstance(each, nn.Module) else env for each in functions]
         try:
             rewards = super()._calculate_rewards(rows, *others)
         finally:

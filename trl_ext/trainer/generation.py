@@ -1,6 +1,7 @@
 """The first half of a step: TRL generates and rewards a batch, and we read it as groups of rollouts."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,8 @@ from trl_ext.trainer.metrics import StepMeter, sample_metrics
 from trl_ext.trainer.vllm import VLLMTrainer
 
 logger = logging.getLogger("trl_ext")
+
+Metrics = dict[str, list[float]]
 
 _LOGPS_COMPUTED_LATER = ("old_per_token_logps", "ref_per_token_logps")
 
@@ -53,7 +56,6 @@ class GeneratingTrainer(VLLMTrainer):
     """Generates with our decoder and the plugins' rows, and gathers each batch from all processes."""
 
     _is_generating = False
-    _env: Any
     _context_length: int | None
 
     def _set_up_generation(self) -> None:
@@ -77,6 +79,12 @@ class GeneratingTrainer(VLLMTrainer):
     def _log_value(self, name: str, value: float) -> None:
         self._metrics[self._mode][name].append(float(value))
 
+    def _swap_metrics(self, metrics: Metrics | None = None) -> Metrics:
+        """Log into these from now on, or into new ones. Returns those that were in use."""
+        replaced = self._metrics[self._mode]
+        self._metrics[self._mode] = defaultdict(list) if metrics is None else metrics
+        return replaced
+
     def _say_once(self, message: str, key: str | None = None) -> None:
         if (key or message) not in self._said and self.accelerator.is_main_process:
             logger.warning(message)
@@ -91,11 +99,11 @@ class GeneratingTrainer(VLLMTrainer):
         row = dataset_checks.first_row(dataset, name)
         if row.get("image") is not None or row.get("images"):
             dataset_checks.refuse_images(f"The {name}")
-        functions = dict(zip(self.reward_func_names, self.reward_funcs, strict=True))
-        if self._env is not None:
-            dataset_checks.check_columns(row | dict.fromkeys(dataset_checks.EPISODE_COLUMNS), name, functions)
+        self._check_columns(dataset, row, name, dict(zip(self.reward_func_names, self.reward_funcs, strict=True)))
+
+    def _check_columns(self, dataset: Any, row: dict[str, Any], name: str, functions: dict[str, Any]) -> None:
         # These two build the prompts, and may give the reward functions further arguments.
-        elif self.rollout_func is None and self.environment_factories is None:
+        if self.rollout_func is None and self.environment_factories is None:
             dataset_checks.check_columns(self._visible_columns(row), name, functions)
             dataset_checks.check_prompts(dataset, name, self._tokenize_prompt, self._context_length)
 
@@ -107,12 +115,17 @@ class GeneratingTrainer(VLLMTrainer):
 
     def _training_problems(self) -> Iterator[Problem]:
         for row in dataset_checks.rows_of(self.train_dataset):
-            prompt_ids = () if self._env is not None else tuple(self._tokenize_prompt(row["prompt"]))
-            yield Problem(self._visible_columns(row), prompt_ids)
+            yield Problem(self._visible_columns(row), self._prompt_ids_of(row))
+
+    def _prompt_ids_of(self, row: dict[str, Any]) -> tuple[int, ...]:
+        return tuple(self._tokenize_prompt(row["prompt"]))
+
+    def _prompts_are_messages(self) -> bool:
+        return is_conversational(next(iter(self.train_dataset)))
 
     def _stop_token_ids(self) -> tuple[int, ...]:
         closing = None
-        if self._env is not None or is_conversational(next(iter(self.train_dataset))):
+        if self._prompts_are_messages():
             closing = get_chat_template_end_of_turn_token_id(self.processing_class, self.chat_template)
         candidates = (closing, self._tokenizer.eos_token_id, *self.eos_token_ids)
         return tuple(dict.fromkeys(token for token in candidates if token is not None))
@@ -227,7 +240,7 @@ class GeneratingTrainer(VLLMTrainer):
 
     def _sample(self, prompt_ids: list[list[int]], num_generations: int) -> Any:
         """Completions, their log-probs and vLLM's sampling mask, as TRL's `_generate_single_turn` returns them."""
-        decoder = None if self.use_vllm else self._decoder()
+        decoder = self._decoder()
         self._round.decoded = decoder is not None and self.rollout_func is None
         if not prompt_ids and not self.use_vllm:
             if self.is_fsdp_enabled or self._dist.is_zero3:  # the others need this process's shards
@@ -248,6 +261,8 @@ class GeneratingTrainer(VLLMTrainer):
 
     def _decoder(self) -> Decoder | None:
         """Built for each batch, since callbacks may change the generation config."""
+        if self.use_vllm:
+            return None
         if reason := settings.stock_generation_reason(self):
             self._say_once(f"Generating with TRL's loop, not the fast decoder: {reason}.")
             return None

@@ -2,7 +2,6 @@
 
 import math
 import random
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -28,12 +27,11 @@ from trl_ext.trainer.episodes import env as env_reward
 from trl_ext.trainer.episodes import rows_for_new_states
 from trl_ext.trainer.hub import PublishingTrainer
 from trl_ext.trainer.metrics import clipped_replay_tokens, masked_sampled_rows
-from trl_ext.trainer.processes import DistributedTrainer
 from trl_ext.trainer.resuming import ResumingTrainer
 from trl_ext.trainer.vllm import sampling_masks_where_usable
 
 
-class GRPOTrainer(ResumingTrainer, PublishingTrainer, DistributedTrainer):
+class GRPOTrainer(ResumingTrainer, PublishingTrainer):
     """TRL's `GRPOTrainer`, with the same arguments and the same update, made faster and open to plugins.
 
     Args:
@@ -242,11 +240,11 @@ class GRPOTrainer(ResumingTrainer, PublishingTrainer, DistributedTrainer):
     @contextmanager
     def _corrected_loss_metrics(self, has_tokens: bool) -> Iterator[None]:
         """The loss logs means over the forwarded tokens, which are not all that were sampled, and may be none."""
-        earlier, self._metrics[self._mode] = self._metrics[self._mode], defaultdict(list)
+        earlier = self._swap_metrics()
         try:
             yield
         finally:
-            logged, self._metrics[self._mode] = self._metrics[self._mode], earlier
+            logged = self._swap_metrics(earlier)
         for name, values in logged.items():
             if name == "entropy" and self._mode in self._sampled_entropy:
                 earlier[name].append(self._sampled_entropy[self._mode])

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import trl
+from accelerate.utils import DistributedType
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from transformers import TrainerCallback
@@ -19,6 +20,10 @@ class DistributedTrainer(trl.GRPOTrainer):
         check_launch(self)
         if self.is_fsdp_enabled and self.args.sync_ref_model:
             self.add_callback(_Reshard(self.ref_model))
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self.accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if not self._has_trained:
@@ -44,16 +49,21 @@ class DistributedTrainer(trl.GRPOTrainer):
         return super()._generate_single_turn(*args, **kwargs)
 
 
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward pass, FSDP2 leaves a model's last layers whole."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
 class _Reshard(TrainerCallback):
-    """With no backward pass, FSDP2 leaves the reference's last layers whole. `sync_ref_model` mixes shards."""
+    """`sync_ref_model` mixes the policy's shards into the reference's."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        for module in self._model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
+        reshard(self._model)
 
 
 def check_launch(trainer: Any) -> None:
@@ -62,6 +72,11 @@ def check_launch(trainer: Any) -> None:
         raise InputError(
             f"{os.environ['WORLD_SIZE']} processes were launched, but each would train alone: accelerate finds no "
             "accelerator. To train on CPUs, set `use_cpu=True`."
+        )
+    if (args.fsdp or os.environ.get("ACCELERATE_USE_FSDP") == "true") and not trainer.is_fsdp_enabled:
+        raise InputError(
+            "FSDP is asked for, but accelerate would not shard this run: it needs accelerators and a distributed "
+            "launch. Use `accelerate launch` on GPUs, or turn FSDP off."
         )
     if trainer.get_tp_size() > 1:  # the model's own and DeepSpeed's, as well as accelerate's
         raise InputError("Training with tensor parallelism is not supported. Use DDP, FSDP or DeepSpeed ZeRO.")

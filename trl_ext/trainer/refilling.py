@@ -6,7 +6,7 @@ from typing import Any
 
 from trl_ext.engine.objective import Layout
 from trl_ext.rollout import Group
-from trl_ext.trainer.generation import GeneratingTrainer
+from trl_ext.trainer.generation import GeneratingTrainer, Metrics
 
 
 class RefillingTrainer(GeneratingTrainer):
@@ -17,10 +17,10 @@ class RefillingTrainer(GeneratingTrainer):
         """This process's rows of a generation's first round, which gives the batch its micro-batches."""
         if not self._stages.using("choose"):
             return loaded
-        self._values_before = {name: len(values) for name, values in self._metrics["train"].items()}
         rows = self._own_rows(self._stages.choose([]))
         if len(rows) != len(loaded):
             raise ValueError(f"{self._stages.names('choose')} must begin by choosing one whole batch of problems.")
+        self._earlier_metrics = self._swap_metrics()  # each round logs apart, until `_refilled` adds them up
         return rows
 
     def _own_rows(self, problems: Sequence[int]) -> list[dict[str, Any]]:
@@ -36,18 +36,31 @@ class RefillingTrainer(GeneratingTrainer):
     def _refilled(self, first_round: list[Group]) -> list[Group]:
         if not (self.model.training and self._stages.using("choose")):
             return first_round
-        groups, sizes = list(first_round), [len(first_round)]
+        metrics = self._earlier_metrics
+        groups, sizes, logged = list(first_round), [len(first_round)], [self._swap_metrics(metrics)]
         try:
             while problems := self._stages.choose(groups):
                 self._rows_before = len(groups) * self.num_generations
+                self._swap_metrics()
                 groups += self._gather_groups([self._generate_and_score_completions(self._own_rows(problems))])[0]
                 sizes.append(len(problems))
+                logged.append(self._swap_metrics(metrics))
         finally:
             self._rows_before = 0
-        for name, values in self._metrics["train"].items():  # rounds differ in size
-            if len(values) - self._values_before.get(name, 0) == len(sizes):
-                values[-len(sizes) :] = [_weighted_mean(values[-len(sizes) :], sizes)]
+        _add_rounds(metrics, logged, sizes)
         return groups
+
+
+def _add_rounds(metrics: Metrics, rounds: Sequence[Metrics], sizes: Sequence[int]) -> None:
+    """A metric with one value a round is a mean over its groups, and rounds differ in size."""
+    for name in dict.fromkeys(name for logged in rounds for name in logged):
+        values = [value for logged in rounds for value in logged[name]]
+        if name == "num_tokens":  # a running count
+            metrics[name] = values[-1:]
+        elif all(len(logged[name]) == 1 for logged in rounds):
+            metrics[name].append(_weighted_mean(values, sizes))
+        else:
+            metrics[name] += values
 
 
 def _weighted_mean(values: Sequence[float], weights: Sequence[int]) -> float:

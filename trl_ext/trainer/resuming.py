@@ -7,18 +7,16 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from accelerate.utils import DistributedType
 from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import set_seed
 
 from trl_ext.engine.cycle import Cycle
-from trl_ext.engine.randomness import torch_generators_kept
 from trl_ext.episodes.collapse import CollapseWatch
 from trl_ext.errors import InputError
 from trl_ext.trainer.checkpoint_folders import checkpoint_to_resume, later_checkpoints, replacing
 from trl_ext.trainer.evaluation import EvaluatingTrainer
+from trl_ext.trainer.generators import global_generators_kept
 from trl_ext.trainer.state_file import FILE_NAME, START_AFRESH, Sections, read_state, write_state
 
 
@@ -49,14 +47,12 @@ class ResumingTrainer(EvaluatingTrainer):
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """An evaluation after a save, at the end of an epoch, would draw numbers that the resumed run does not."""
-        states = random.getstate(), np.random.get_state(), self._rng.getstate()
+        state = self._rng.getstate()
         try:
-            with torch_generators_kept(self.accelerator.device):
+            with global_generators_kept(self.accelerator.device):
                 return super()._evaluate(*args, **kwargs)
         finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-            self._rng.setstate(states[2])
+            self._rng.setstate(state)
 
     def _run_epoch(self, *, epoch: int, train_dataloader: Any, **kwargs: Any) -> Any:
         skipped = kwargs["steps_trained_in_current_epoch"] if epoch == kwargs["epochs_trained"] else 0
@@ -111,10 +107,6 @@ class ResumingTrainer(EvaluatingTrainer):
     @property
     def _is_mid_cycle(self) -> bool:
         return self._step % (self.args.steps_per_generation * self.num_iterations) != 0
-
-    @property
-    def _is_sharded(self) -> bool:
-        return self.accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
 
     def _state(self) -> tuple[dict[str, Any], Sections]:
         sections = {}

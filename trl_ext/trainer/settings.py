@@ -1,6 +1,5 @@
 """Which settings are refused, and which take a slower path."""
 
-import os
 from typing import Any
 
 import trl
@@ -35,13 +34,6 @@ def check_settings(trainer: Any, stages: Stages) -> None:
     require_choice("scale_rewards", args.scale_rewards, ("group", "batch", "none"))
     if not args.temperature > 0:
         raise InputError(f"`temperature` is {args.temperature}, but must be above 0: the loss divides logits by it.")
-    if trainer._tp_size > 1:
-        raise InputError("Training with tensor parallelism is not supported. Use DDP, FSDP or DeepSpeed.")
-    if (args.fsdp or os.environ.get("ACCELERATE_USE_FSDP") == "true") and not trainer.is_fsdp_enabled:
-        raise InputError(
-            "FSDP is asked for, but accelerate would not shard this run: it needs accelerators and a distributed "
-            "launch. Use `accelerate launch` on GPUs, or turn FSDP off."
-        )
 
     if trainer._env is not None:
         _check_episode_settings(trainer)

@@ -34,12 +34,6 @@ class TurnTakingTrainer(PlanningTrainer):
             waiting = [row for row, ids, reported in rows if not requests[row].take(samples[row], ids, reported)]
             was_asked = True
 
-    def _vllm_context_length(self) -> int | None:
-        if not self.use_vllm or self.vllm_mode != "server":
-            return self.args.vllm_max_model_length if self.use_vllm else None
-        client = self.vllm_generation.vllm_client if self.accelerator.is_main_process else None
-        return gather_object([client.get_server_info()["model_config"]["max_model_len"]] if client else [])[0]
-
     @contextmanager
     def _reply_limits(self, max_tokens: int, stops: list[str]) -> Iterator[None]:
         if self.use_vllm:

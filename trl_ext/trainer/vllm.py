@@ -1,16 +1,19 @@
-"""Adapts TRL's vLLM integration: which sampling masks are asked for, the weight sync, and a server's failures."""
+"""Adapts TRL's vLLM integration: sampling masks, the weight sync, seeds, and a server's failures."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import trl
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import broadcast_object_list, gather_object
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, set_seed
 
 from trl_ext.engine.stages import Stages
 from trl_ext.errors import InputError, require_choice
+from trl_ext.trainer.generators import global_generators_kept
+from trl_ext.trainer.processes import DistributedTrainer, reshard
 
 _TOKEN_MODES = ("token_truncate", "token_mask")
 _RETRY_BACKOFF_SECONDS = 0.5  # TRL's five retries then take 15 s, not a minute
@@ -45,23 +48,43 @@ def _applies_here(record: logging.LogRecord) -> bool:
     return "importance ratio is biased" not in record.getMessage()
 
 
-class VLLMTrainer(trl.GRPOTrainer):
+class VLLMTrainer(DistributedTrainer):
     _stages: Stages
 
     def _set_up_vllm(self) -> None:
         self.vllm_importance_sampling_correction = self.args.vllm_importance_sampling_correction
         if not self.use_vllm:
             return
+        generation = self.vllm_generation
+        generation.sync_weights = self._from_shards()(generation.sync_weights)
         if self.vllm_mode == "server":
             self._check_server()
-            generation = self.vllm_generation
             generation.sync_weights = self._server_faults_explained()(generation.sync_weights)
             generation.generate = self._server_faults_explained()(generation.generate)
             return
-        # vLLM has just seeded every generator by the rank alone. Ranks that share an engine must draw alike.
-        set_seed(self.args.seed + self.accelerator.process_index // self.vllm_tensor_parallel_size)
+        set_seed(self.args.seed + self.accelerator.process_index)  # vLLM has just seeded by the rank alone
+        generation.generate = self._engine_seeded()(generation.generate)
         if self.accelerator.device.type == "cpu" and self.model.config.tie_word_embeddings:
-            _repack_head_after_each_sync(self.vllm_generation)
+            _repack_head_after_each_sync(generation)
+
+    @contextmanager
+    def _from_shards(self) -> Iterator[None]:
+        """Under FSDP2, TRL's sync fails on a weight that an evaluation has left whole."""
+        reshard(self.model)
+        yield
+
+    @contextmanager
+    def _engine_seeded(self) -> Iterator[None]:
+        """A colocated engine draws from the global generators: on a GPU NumPy's, which environments reseed.
+
+        Processes that share an engine each sample for themselves, and fall out of step unless they draw alike.
+        """
+        seeds = [int(torch.randint(2**32, ()))] * self.vllm_tensor_parallel_size
+        if len(seeds) > 1:
+            torch.distributed.all_gather_object(seeds, seeds[0], group=self.vllm_generation.tp_group)
+        with global_generators_kept(self.accelerator.device):
+            set_seed(seeds[0])
+            yield
 
     def _check_server(self) -> None:
         mode = None
@@ -78,6 +101,12 @@ class VLLMTrainer(trl.GRPOTrainer):
                 f"The vLLM server reports `{mode}`, not the log-probs that it samples from after `temperature`, "
                 "`top_k`, `top_p` and `min_p`. Start it with `--logprobs-mode processed_logprobs`."
             )
+
+    def _vllm_context_length(self) -> int | None:
+        if not self.use_vllm or self.vllm_mode != "server":
+            return self.args.vllm_max_model_length if self.use_vllm else None
+        client = self.vllm_generation.vllm_client if self.accelerator.is_main_process else None
+        return gather_object([client.get_server_info()["model_config"]["max_model_len"]] if client else [])[0]
 
     def _vllm_filters(self) -> list[Any]:
         """The filters that vLLM samples through, in its order, if it does not say which tokens they kept."""
