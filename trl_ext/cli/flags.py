@@ -10,12 +10,14 @@ from trl_ext.cli.recipe_file import read_yaml_value
 from trl_ext.errors import InputError, suggest
 
 
-class Parser(ArgumentParser):
-    """Refuses in one line, where argparse would first print the usage of dozens of flags."""
+class OneLineErrors:
+    """For a parser, which would otherwise first print the usage of dozens of flags."""
 
     def error(self, message: str) -> NoReturn:
         raise InputError(message.replace("argument --", "setting --"))
 
+
+class Parser(OneLineErrors, ArgumentParser):
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         arguments, unknown = self.parse_known_args(args, namespace)
         if unknown:

@@ -21,7 +21,8 @@ def main(argv: list[str]) -> None:
 
 
 def _chosen(names: list[str]) -> dict[str, Path]:
-    files, chosen = packaged_files(), {}
+    files = packaged_files()
+    chosen: dict[str, Path] = {}
     for name in names:
         found = {
             file: path

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Union, get_args, get_origin, get_type_hints
 import trl
 from transformers import HfArgumentParser
 
-from trl_ext.cli.flags import Parser, field_name
+from trl_ext.cli.flags import OneLineErrors, Parser, field_name
 from trl_ext.cli.hardware import hardware_defaults
 from trl_ext.data.config import DataConfig
 from trl_ext.episodes.config import EpisodeConfig
@@ -49,7 +49,7 @@ class Settings:
     """For a method whose config lacks these fields."""
 
 
-class _Parser(Parser, HfArgumentParser):
+class _Parser(OneLineErrors, HfArgumentParser):
     """Reads TRL's configs as its own scripts do."""
 
 
