@@ -10,7 +10,6 @@ from harness import SETTINGS, build, problems, train
 from tiny_models import make_tokenizer
 
 from trl_ext import GRPOTrainer, InputError
-from trl_ext.data import checks as dataset_checks
 from trl_ext.rewards import math_reward
 
 
@@ -62,7 +61,7 @@ def test_an_unknown_model(tmp_path):
 
 
 def test_a_bad_row_late_in_a_stream(tiny, monkeypatch):
-    monkeypatch.setattr(dataset_checks, "STREAMED_ROWS_CHECKED", 2)
+    monkeypatch.setattr("trl_ext.streams.STREAMED_ROWS_READ", 2)
     with pytest.raises(InputError, match="A row has an empty prompt"):
         train(tiny(), dataset=problems(prompt=["1", "2", "3", ""]).to_iterable_dataset())
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-from datasets import Dataset, IterableDataset
+from datasets import Dataset
 from torch import nn
 
 from trl_ext.errors import InputError, suggest
+from trl_ext.streams import STREAMED_ROWS_READ, rows_of
 
-STREAMED_ROWS_CHECKED = 1000
 EPISODE_COLUMNS = ("prompt", "episode_return", "episode_info")
 _TEMPLATE_TOKENS_PER_MESSAGE = 32
 _REWARD_ARGUMENTS = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
@@ -18,14 +18,10 @@ _REWARD_ARGUMENTS = {"prompts", "completions", "completion_ids", "trainer_state"
 Tokenize = Callable[[Any], Sequence[int]]
 
 
-def rows_of(dataset: Any) -> Iterator[dict[str, Any]]:
-    return islice(dataset, STREAMED_ROWS_CHECKED if isinstance(dataset, IterableDataset) else None)
-
-
 def column_of(dataset: Any, name: str) -> list[Any]:
     if isinstance(dataset, Dataset) and dataset.format["type"] != "custom":
         return dataset.with_format("arrow", [name])[:][name].to_pylist()
-    return [row[name] for row in islice(dataset, STREAMED_ROWS_CHECKED)]
+    return [row[name] for row in islice(dataset, STREAMED_ROWS_READ)]
 
 
 def questions_of(datasets: Any) -> Iterator[str]:

@@ -13,6 +13,7 @@ from datasets.fingerprint import Hasher
 from filelock import FileLock
 
 from trl_ext.data.rows import as_text
+from trl_ext.drafts import drafted
 
 _BATCH = 500
 _BLOCK_BYTES = 4 << 20  # opening the file brings a few pages of each block into memory
@@ -31,15 +32,11 @@ def stored(key: Any, rows: Rows, summary: Callable[[], str] = str) -> tuple[Data
     table, note = folder / f"{name}.arrow", folder / f"{name}.txt"
     with FileLock(folder / f"{name}.lock"):
         if not (table.exists() and note.exists()):
-            unfinished = table.with_suffix(".unfinished")
-            try:
+            with drafted(table) as draft:
                 kinds: dict[str, Any] = {}
-                while not _write(rows(), unfinished, kinds):
+                while not _write(rows(), draft, kinds):
                     pass
                 note.write_text(summary(), encoding="utf-8")
-                unfinished.replace(table)
-            finally:
-                unfinished.unlink(missing_ok=True)
     return Dataset.from_file(str(table)), note.read_text(encoding="utf-8")
 
 

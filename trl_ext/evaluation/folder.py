@@ -13,6 +13,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from trl_ext.drafts import drafted
 from trl_ext.errors import InputError
 
 HEADER = {"format": "trl-ext-eval", "version": 1}
@@ -44,10 +45,8 @@ def file_for(folder: Path, kind: str, name: str) -> Path:
 
 def write_whole(path: Path, lines: Iterable[str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.part")
-    with draft.open("w", encoding="utf-8") as file:
+    with drafted(path) as draft, draft.open("w", encoding="utf-8") as file:
         file.writelines(f"{line}\n" for line in lines)
-    draft.replace(path)
 
 
 def read_stored(path: Path) -> dict[str, Any]:

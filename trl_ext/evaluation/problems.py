@@ -22,6 +22,7 @@ from trl_ext.episodes.seeds import DEFAULT_HELD_OUT_STATES, held_out_states
 from trl_ext.errors import InputError, suggest
 from trl_ext.evaluation.config import EvalConfig
 from trl_ext.measures import problem_key
+from trl_ext.streams import rows_of
 from trl_ext.tools.crates import CRATES, crate_questions
 
 _LOADING = ("dataset_split", "dataset_config", "prompt_column", "answer_column")
@@ -120,7 +121,7 @@ def _distinct(name: str, rows: Dataset, reward: Any, config: EvalConfig) -> Iter
     column, sets = config.split_by, {}
     if column is not None and column not in rows.column_names:
         raise InputError(f"`split_by` is `{column}`, which {name} lacks.{suggest(column, rows.column_names)}")
-    for index, row in enumerate(rows):
+    for index, row in enumerate(rows_of(rows)):
         part = name if column is None else f"{name}/{row[column]}"
         if part not in sets:
             sets[part] = ProblemSet(part, rows, reward)

@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trl_ext.errors import InputError, require_choice, require_count
-from trl_ext.plots import kinds as draw
-from trl_ext.plots.canvas import Picture
 from trl_ext.plots.finding import read_all
 from trl_ext.plots.results import Evaluation, Run
+
+if TYPE_CHECKING:
+    from trl_ext.plots.canvas import Picture
 
 Paths = str | PathLike[str] | Iterable[str | PathLike[str]]
 
@@ -30,7 +31,7 @@ def figures(
     metrics: Sequence[str] | None = None,
     labels: Sequence[str] | None = None,
     smooth: int = 1,
-) -> dict[str, Picture]:
+) -> dict[str, "Picture"]:
     """Matplotlib figures by kind. A notebook shows one that ends a cell.
 
     `runs` are run folders, their JSON files, or folders of runs. `kinds` defaults to all that the data allows.
@@ -45,6 +46,8 @@ def figures(
         raise InputError("`metrics` chooses the panels of the learning curves. Add `learning` to `kinds`.")
 
     results = read_all([Path(run) for run in _listed(runs)], _listed(labels))
+    from trl_ext.plots import kinds as draw  # matplotlib takes a second, which help and bad input are spared
+
     logs = [result for result in results if isinstance(result, Run)]
     drawers = {
         "learning": lambda: draw.learning(logs, metrics, smooth),
