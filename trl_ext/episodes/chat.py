@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence
+from functools import cache
 from typing import Any
 
 from trl_ext.errors import InputError
@@ -21,6 +22,7 @@ class ChatFormat:
         sample = render([{"role": r, "content": c} for r, c in zip(roles, ("Hi", _REPLY, _OBSERVATION), strict=True)])
         self._between, self._after = _around(_OBSERVATION, _around(_REPLY, sample)[1])
         self._between_ids = self._encode(self._between)
+        self._text_of_token = cache(lambda token: tokenizer.decode([token]))
 
         # Some tokenizers do not flag their role markers as special.
         added = tokenizer.added_tokens_decoder.values()
@@ -43,6 +45,15 @@ class ChatFormat:
 
     def reply_text(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode([token for token in ids if token not in self._unspoken])
+
+    def spells_any(self, ids: Sequence[int], texts: Sequence[str]) -> bool:
+        """Asked for every token of every reply, so it decodes only where a text's last character may be there."""
+        apart = "".join(map(self._text_of_token, ids))
+        # Spaces, and the bytes of a wider character, read differently in a token by itself.
+        if all(text[-1] not in apart and text[-1] != " " and text[-1].isascii() for text in texts):
+            return False
+        together = self.tokenizer.decode(ids)
+        return any(text in together for text in texts)
 
     def plain(self, text: str, prefill: str = "") -> list[int]:
         return self._framed("", text, prefill, opens=False)

@@ -68,8 +68,7 @@ class EpisodeLoop:
     def _ends_reply(self, stops: Sequence[str], ids: list[int]) -> bool:
         if ids[-1] in self.stop_token_ids or not stops:
             return ids[-1] in self.stop_token_ids
-        tail = self.chat.tokenizer.decode(ids[-max(len(stop.encode()) for stop in stops) - 1 :])
-        return any(stop in tail for stop in stops)
+        return self.chat.spells_any(ids[-max(len(stop.encode()) for stop in stops) - 1 :], stops)
 
     def _observe(self, episode: Episode, step: Step) -> None:
         turn = episode.turns[-1]
