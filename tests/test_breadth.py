@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerFast
 
 from trl_ext.drafts import drafted
 from trl_ext.episodes.chat import ChatFormat
-from trl_ext.importing import imported
+from trl_ext.importing import collector_paused
 from trl_ext.streams import STREAMED_ROWS_READ, rows_of
 
 
@@ -52,14 +52,16 @@ def test_help_on_plots_loads_no_matplotlib():
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
 
 
-def test_the_collector_pauses_for_an_import_alone(tmp_path, monkeypatch):
-    (tmp_path / "failing_module.py").write_text("import gc\nraise RuntimeError(f'collecting: {gc.isenabled()}')")
+def test_the_collector_is_left_as_it_was(tmp_path, monkeypatch):
+    (tmp_path / "sees_collector.py").write_text("import gc; was_enabled = gc.isenabled()")
     monkeypatch.syspath_prepend(tmp_path)
     gc.freeze()
-    with pytest.raises(RuntimeError, match="collecting: False"):
-        imported("failing_module")
+    with collector_paused():
+        module = importlib.import_module("sees_collector")
+    assert (module.was_enabled, gc.isenabled(), gc.get_freeze_count() > 0) == (False, True, True)
+    with pytest.raises(ImportError), collector_paused():
+        importlib.import_module("sees_collector.part")
     assert gc.isenabled()
-    assert gc.get_freeze_count()
 
 
 def test_stops_are_found_as_in_the_decoded_text():

@@ -1,8 +1,9 @@
 """Reinforcement-learning methods for language models, as plugins on a faster TRL `GRPOTrainer`."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from trl_ext.importing import imported
+from trl_ext.importing import collector_paused
 
 if TYPE_CHECKING:
     from trl_ext.episodes.config import EpisodeConfig as EpisodeConfig
@@ -74,12 +75,13 @@ _NAMES_BY_MODULE = {
 __all__ = [name for names in _NAMES_BY_MODULE.values() for name in names]
 
 
+@collector_paused()
 def __getattr__(name: str) -> Any:
     if name in ("data", "envs", "functional", "plots", "rewards", "tools"):
-        return imported(f"{__name__}.{name}")
+        return import_module(f"{__name__}.{name}")
     for module, names in _NAMES_BY_MODULE.items():
         if name in names:
-            return getattr(imported(f"{__name__}.{module}"), name)
+            return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

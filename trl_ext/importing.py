@@ -2,19 +2,20 @@
 
 import gc
 import sys
-from importlib import import_module
-from types import ModuleType
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
-def imported(name: str) -> ModuleType:
-    """torch and transformers make a million lasting objects, which the garbage collector would scan again and again."""
-    if name in sys.modules or not gc.isenabled():
-        return import_module(name)
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """torch and transformers make many lasting objects, which the garbage collector would scan again and again."""
+    was_enabled, modules = gc.isenabled(), len(sys.modules)
     gc.disable()
     try:
-        return import_module(name)
+        yield
     finally:
-        if not gc.get_freeze_count():  # what the caller has frozen must stay so
+        if len(sys.modules) > modules and not gc.get_freeze_count():  # what the caller has frozen must stay so
             gc.freeze()
             gc.unfreeze()  # this leaves everything in the oldest generation, which is rarely scanned
-        gc.enable()
+        if was_enabled:
+            gc.enable()
