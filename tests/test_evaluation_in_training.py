@@ -38,6 +38,7 @@ def test_pass_at_k_pools_repeated_problems_over_uneven_batches(tiny):
     for row in (row for batch in result.batches for row in batch):
         rewards[tuple(row.prompt)].append(int(row.reward))
     assert sorted(map(len, rewards.values())) == [4, 4, 4, 8]
+    assert metrics["eval_problems"] == 4
     for k in (1, 2, 3, 4):
         expected = fmean(1 - math.comb(r.count(0), k) / math.comb(len(r), k) for r in rewards.values())
         assert metrics[f"eval_pass@{k}"] == pytest.approx(expected)

@@ -159,6 +159,6 @@ def test_olympiadbench_scoring_examples(samples):
 
 
 def test_grader_cases(samples):
-    rows = [row for row in read(samples / "grader_cases.jsonl") if not row["policy_choice"]]
+    rows = read(samples / "grader_cases.jsonl")
     rewards = math_reward([row["completion"] for row in rows], [row["gold"] for row in rows])
     assert rewards == [row["expected"] for row in rows]

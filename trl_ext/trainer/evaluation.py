@@ -147,6 +147,7 @@ class EvaluatingTrainer(DiagnosingTrainer):
             scores = scores_by_problem(list(map(_pooled, self._tallies.values())), self.num_generations_eval)
             del scores["reward"]
             output.metrics.update({f"{metric_key_prefix}_{name}": float(each.mean()) for name, each in scores.items()})
+            output.metrics[f"{metric_key_prefix}_problems"] = len(self._tallies)
         return output
 
 
