@@ -1,12 +1,15 @@
 """The `trl-ext` command. Heavy imports wait until a subcommand runs."""
 
 import argparse
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 
 from trl_ext.errors import InputError, printable
+from trl_ext.importing import collector_paused
 
 # Each module's `main(argv)` parses its own flags.
 _COMMANDS = {
@@ -49,6 +52,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         commands.add_parser(name, help=summary, add_help=False).set_defaults(run=partial(_hand_over, module))
 
     arguments, unknown = parser.parse_known_args(argv)
+    atexit.register(gc.freeze)  # or Python spends over a second taking torch and transformers apart
     try:
         arguments.run(arguments, unknown)
     except (InputError, OSError) as error:  # the second: unreadable weights, a full disk
@@ -56,7 +60,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _hand_over(module: str, _: argparse.Namespace, argv: list[str]) -> None:
-    import_module(f"{__name__}.{module}").main(argv)
+    with collector_paused():
+        command = import_module(f"{__name__}.{module}")
+    command.main(argv)
 
 
 def _train(arguments: argparse.Namespace, early_overrides: list[str]) -> None:
@@ -64,12 +70,14 @@ def _train(arguments: argparse.Namespace, early_overrides: list[str]) -> None:
 
     recipe = read_recipe(arguments.recipe)
 
-    from trl_ext.cli.train import run
+    with collector_paused():
+        from trl_ext.cli.train import run
 
     run(recipe, [*early_overrides, *arguments.overrides])
 
 
 def _buffer(arguments: argparse.Namespace, rest: list[str]) -> None:
-    from trl_ext.cli.buffer import run
+    with collector_paused():
+        from trl_ext.cli.buffer import run
 
     run(arguments, rest)

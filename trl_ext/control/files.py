@@ -8,6 +8,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from trl_ext.drafts import drafted
 from trl_ext.errors import InputError
 
 RESULTS, CHECKPOINT, POLICY = "results.json", "checkpoint.safetensors", "policy.safetensors"
@@ -20,17 +21,15 @@ def stamped(contents: dict[str, Any]) -> dict[str, Any]:
 
 def write_results(folder: Path, results: dict[str, Any]) -> dict[str, Any]:
     results = stamped(results)
-    draft = folder / f"{RESULTS}.partial"
-    draft.write_text(json.dumps(results, indent=1, ensure_ascii=False, allow_nan=False) + "\n", encoding="utf-8")
-    draft.replace(folder / RESULTS)
+    with drafted(folder / RESULTS) as draft:
+        draft.write_text(json.dumps(results, indent=1, ensure_ascii=False, allow_nan=False) + "\n", encoding="utf-8")
     return results
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
-    draft = path.with_name(f"{path.name}.partial")
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    save_file(tensors, draft, {"header": json.dumps(stamped(header))})
-    draft.replace(path)
+    with drafted(path) as draft:
+        save_file(tensors, draft, {"header": json.dumps(stamped(header))})
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -19,6 +19,7 @@ from trl_ext.control.files import CHECKPOINT, read_tensors, write_results, write
 from trl_ext.control.learner import Learner
 from trl_ext.control.playing import Player, evaluate
 from trl_ext.control.policy import save_policy
+from trl_ext.drafts import DRAFT_SUFFIX
 from trl_ext.errors import InputError
 
 _LOCK = ".lock"
@@ -93,7 +94,7 @@ def _save(config: RePPOConfig, learner: Learner, player: Player, history: list[d
 
 def _saved_run(config: RePPOConfig, folder: Path) -> tuple[dict[str, Tensor], list[dict], str]:
     """Its tensors, history and label, or those of a new run."""
-    if not any(path.name != _LOCK and path.suffix != ".partial" for path in folder.iterdir()):
+    if not any(path.name != _LOCK and path.suffix != DRAFT_SUFFIX for path in folder.iterdir()):
         return {}, [], config.describe()
     if not (folder / CHECKPOINT).exists():
         raise InputError(f"{folder} is not empty, and holds no run to resume. Choose another `output_dir`.")

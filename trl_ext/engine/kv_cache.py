@@ -119,6 +119,9 @@ class _Extension:
             starts, lasts = torch.tensor([(s[0], s[-1]) for s in self._spans], device=like.device).T[:, :, None]
             queries = torch.minimum(starts + torch.arange(self._width, device=like.device), lasts)
             queries = queries.repeat(1, like.size(2) // self._width) if self._width > 1 else queries
-            behind = queries[:, None, :, None] - torch.arange(first, self.end, device=like.device)
-            self._masks[key] = additive_mask((behind >= 0) & (behind < (window or self.end)), like.dtype)
+            queries, columns = queries[:, None, :, None], torch.arange(first, self.end, device=like.device)
+            visible = columns <= queries
+            if window:
+                visible &= columns > queries - window
+            self._masks[key] = additive_mask(visible, like.dtype)
         return self._masks.get(key)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
-from accelerate.utils import is_peft_model
+from peft import PeftModel
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -91,7 +91,7 @@ class Scorer:
 
     def causal_lm(self, model: nn.Module) -> Any:
         unwrapped = self.accelerator.unwrap_model(model, keep_torch_compile=False)
-        return unwrapped.get_base_model() if is_peft_model(unwrapped) else unwrapped
+        return unwrapped.get_base_model() if isinstance(unwrapped, PeftModel) else unwrapped
 
 
 def _labels(rollouts: Sequence[Rollout]) -> Tensor:

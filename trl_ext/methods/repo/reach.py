@@ -4,12 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from hashlib import blake2b
-from itertools import islice
 from typing import Any
 
 from trl_ext.methods.repo.buffer import KEY_BYTES
+from trl_ext.streams import STREAMED_ROWS_READ, rows_of
 
-_STREAMED_ROWS_READ = 1000
 _SHARE_WORTH_REPLAYING = 0.05
 
 
@@ -25,8 +24,8 @@ def why_replay_is_out_of_reach(args: Any, dataset: Any, visits_needed: int) -> s
             "states, pass `train_dataset=trl_ext.training_states(n)`, or set `train_size` in a recipe."
         )
     streamed = not hasattr(dataset, "__len__")
-    rows = list(islice(dataset, _STREAMED_ROWS_READ)) if streamed else dataset
-    endless = streamed and len(rows) == _STREAMED_ROWS_READ
+    rows = list(rows_of(dataset)) if streamed else dataset
+    endless = streamed and len(rows) == STREAMED_ROWS_READ
 
     generations_per_epoch = max(len(rows) // (args.generation_batch_size // args.num_generations), 1)
     micro_steps_per_epoch = generations_per_epoch * args.steps_per_generation * args.num_iterations
@@ -36,7 +35,8 @@ def why_replay_is_out_of_reach(args: Any, dataset: Any, visits_needed: int) -> s
     if passes >= visits_needed:
         return None
     # Repeated rows come round sooner.
-    replays = sum(max(passes * copies - visits_needed + 1, 0) for copies in Counter(map(row_key, rows)).values())
+    counts = Counter(map(row_key, rows_of(rows)))
+    replays = sum(max(passes * copies - visits_needed + 1, 0) for copies in counts.values())
     if replays >= _SHARE_WORTH_REPLAYING * passes * len(rows):
         return None
 
