@@ -56,15 +56,34 @@ def test_rows_that_share_a_prompt_see_only_their_own_tokens(tiny, architecture, 
     sizes = {60: 11, 45: 8, 52: 7, 3: 1}
     prompts = [p for length, size in sizes.items() for p in [rng.choices(range(2, 17), k=length)] * size]
     rng.shuffle(prompts)
-    torch.manual_seed(0)
     model = load_model(tiny(architecture))
-    samples = Decoder(Sampler(), frozenset([EOS, 6]), 9).generate(model, prompts)
+    requests = {row: decoder.Request(prompt, 1 + row % 9, lambda _: False) for row, prompt in enumerate(prompts)}
+    samples = decoder.Dialogue(model, Sampler()).reply(requests, is_last=True).values()
 
     has_window = "sliding_window" in ARCHITECTURES[architecture]
     assert [sorted(map(len, slots)) for slots in built] == ([] if has_window else [[1, 3, 7, 8, 8]])
-    assert {len(sample.token_ids) for sample in samples} > {9}, "rows must leave early, and reach the limit"
+    assert [len(sample.token_ids) for sample in samples] == [request.max_tokens for request in requests.values()]
     for prompt, sample in zip(prompts, samples, strict=True):
         expected = token_logps(model, Row(prompt, sample.token_ids, 0, {}), 1.0)
+        torch.testing.assert_close(torch.tensor(sample.logps), expected, atol=1e-4, rtol=0)
+
+
+def test_a_shared_cache_lets_go_of_finished_rows(tiny, monkeypatch):
+    scores, attention = [], torch.nn.functional.scaled_dot_product_attention
+
+    def counting(query, key, *others, **options):
+        scores.append(query.shape[:3].numel() * key.size(2))
+        return attention(query, key, *others, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counting)
+    model, rng = load_model(tiny()), random.Random(0)
+    prompts = [p for _ in range(3) for p in [rng.choices(range(2, 17), k=50)] * 8]
+    limits = [20 if row == 13 else rng.randint(1, 12) for row in range(24)]
+    requests = {row: decoder.Request(prompts[row], limits[row], lambda _: False) for row in range(24)}
+    samples = decoder.Dialogue(model, Sampler()).reply(requests, is_last=True)
+    assert scores[-1] == model.config.num_attention_heads * (50 + 19)
+    for row, sample in samples.items():
+        expected = token_logps(model, Row(prompts[row], sample.token_ids, 0, {}), 1.0)
         torch.testing.assert_close(torch.tensor(sample.logps), expected, atol=1e-4, rtol=0)
 
 
@@ -239,8 +258,13 @@ def test_prepared_weights_follow_each_update_and_an_adapter(tiny, architecture, 
     assert bool(products) == torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
+BY_PARAMETER = {"target_parameters": ["mlp.down_proj.weight"]}
+
+
 @pytest.mark.parametrize(
-    "options", [{"use_rslora": True, "lora_dropout": 0.5}, {"use_dora": True}, {"lora_bias": True}], ids=str
+    "options",
+    [{"use_rslora": True, "lora_dropout": 0.5}, {"use_dora": True}, {"lora_bias": True}, BY_PARAMETER],
+    ids=str,
 )
 @pytest.mark.parametrize("is_disabled", [False, True])
 def test_prepared_weights_give_each_kind_of_adapter_its_own_output(tiny, monkeypatch, options, is_disabled):

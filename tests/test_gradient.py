@@ -2,7 +2,7 @@
 
 import pytest
 from formula import assert_follows_objective
-from harness import problems, train
+from harness import fixed_rollouts, problems, train
 from peft import LoraConfig, get_peft_model
 from tiny_models import ARCHITECTURES, load_model
 
@@ -88,3 +88,10 @@ def test_other_settings(tiny, options):
 def test_chat_prompts_from_a_stream(tiny):
     chats = problems().map(lambda row: {"prompt": [{"role": "user", "content": row["prompt"]}]})
     assert_matches_formula(tiny(), dataset=chats.to_iterable_dataset())
+
+
+def test_replicated_layers_take_the_padded_path(tiny, caplog):
+    config = LoraConfig(target_modules="all-linear", init_lora_weights=False, layer_replication=[(0, 2), (1, 2)])
+    result = train(tiny(), peft_config=config, rollout_func=fixed_rollouts())
+    assert_follows_objective(result, get_peft_model(load_model(tiny()), config))
+    assert "a config of their own" in caplog.text

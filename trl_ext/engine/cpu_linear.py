@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from peft.tuners import lora
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from trl_ext.engine.cpu_bfloat16 import lacks_bfloat16_kernels
@@ -41,7 +42,7 @@ class PreparedLinears:
 def _layers(module: nn.Module) -> Iterator[Any]:
     if _is_plain(module) or _is_mergeable(module):
         yield module
-    else:
+    elif type(module) is lora.Linear or not isinstance(module, BaseTunerLayer):  # others may alter their base's weight
         for child in module.children():
             yield from _layers(child)
 

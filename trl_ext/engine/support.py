@@ -40,6 +40,9 @@ def packing_obstacle(model: Any) -> str | None:
         return "the model's attention is not causal"
     if (rope_type := _rope(config).get("rope_type")) in ("dynamic", "longrope"):
         return f"`{rope_type}` rotary embeddings depend on the batch's longest row"
+    layers = (module for module in model.modules() if hasattr(module, "layer_idx"))
+    if any(getattr(layer, "config", config) is not config for layer in layers):
+        return "some layers have a config of their own, as with LoRA's `layer_replication`"
     for adapter in getattr(model, "peft_config", {}).values():
         if adapter.peft_type != "LORA" or adapter.alora_invocation_tokens:
             return "the adapter is not plain LoRA"
