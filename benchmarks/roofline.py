@@ -25,15 +25,17 @@ def table(results):
     dtype = getattr(torch, next(iter(results.values()))["dtype"])
     operations, bandwidth = peak_rates(dtype)
     yield f"Peak rates: {operations / 1e9:.0f} GFLOP/s and {bandwidth / 1e9:.0f} GB/s.\n"
-    yield "| Workload | Decoder | Arithmetic | Weight reads | Of the limit | Update | Arithmetic | Of the limit |"
-    yield "|---|---|---|---|---|---|---|---|"
+    yield "| Workload | Decoder | Arithmetic | Memory | Of the limit | Update | Arithmetic | Memory | Of the limit |"
+    yield "|---" * 9 + "|"
     for title, r in results.items():
         layers, head = r["layer_weights"], r["head_weights"]
         decoding = 2 * (layers * r["generation_tokens"] + head * r["sampled"]) / operations
         reading = r["generation_passes"] * (layers + head) * dtype.itemsize / bandwidth
         updating = 6 * (layers * r["update_tokens"] + head * r["trained"]) / operations
+        # A pass reads each weight twice and writes its gradient. AdamW reads four values a weight and writes three.
+        moving = (3 * r["update_passes"] + 7) * (layers + head) * dtype.itemsize / bandwidth
         yield (
             f"| {title} | {r['generation']:.1f} s | {decoding:.1f} s | {reading:.1f} s "
             f"| {max(decoding, reading) / r['generation']:.0%} | {r['update']:.1f} s | {updating:.1f} s "
-            f"| {updating / r['update']:.0%} |"
+            f"| {moving:.1f} s | {max(updating, moving) / r['update']:.0%} |"
         )

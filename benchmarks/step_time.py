@@ -43,9 +43,8 @@ def rows(workload, stock, ours):
             f"| {r['memory']:.1f} GB | {lengths} | {generated}; {r['update_tokens']:,.0f} |"
         )
     step, generation, update = (stock[name] / ours[name] for name in ("step", "generation", "update"))
-    verdict = (
-        f" (target {workload.target}x: {'met' if step >= workload.target else 'missed'})" if workload.target else ""
-    )
+    is_met = step >= (workload.target or 0) and ours["memory"] <= stock["memory"]
+    verdict = f" (target {workload.target}x: {'met' if is_met else 'missed'})" if workload.target else ""
     yield f"| | Speed-up | **{step:.1f}x**{verdict} | {generation:.1f}x | {update:.1f}x | | | |"
 
 
@@ -53,20 +52,27 @@ def compare(options, folder):
     print("| Workload | Trainer | Step (range) | Generation | Update | Peak memory | Mean lengths | Tokens forwarded |")
     print("|---|---|---|---|---|---|---|---|", flush=True)
     changes = {name: value for name in ("model", "steps") if (value := getattr(options, name))}
-    with_limits = {}
+    with_limits, failed = {}, []
     for name in options.workloads:
         workload = replace(WORKLOADS[name], **changes)
         python = options.vllm_python if workload.vllm else sys.executable
         if python is None:
             print(f"| {workload.title} | Not run: install vLLM, or pass `--vllm_python` | | | | | | |")
             continue
-        stock = measured(workload.for_stock(), "stock", python, folder)
-        ours = measured(workload, "ours", python, folder)
+        try:
+            stock = measured(workload.for_stock(), "stock", python, folder)
+            ours = measured(workload, "ours", python, folder)
+        except subprocess.CalledProcessError:
+            print(f"| {workload.title} | Failed: see the error above | | | | | | |", flush=True)
+            failed.append(name)
+            continue
         print(*rows(workload, stock, ours), sep="\n", flush=True)
         if name in WITH_LIMITS:
             with_limits[workload.title] = ours
     if with_limits:
         print("", *roofline.table(with_limits), sep="\n")
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}")
 
 
 def main():
@@ -75,7 +81,9 @@ def main():
     parser.add_argument("--model", help="in place of each workload's")
     parser.add_argument("--steps", type=int, help="timed steps, in place of each workload's")
     parser.add_argument("--vllm_python", default=find_spec("vllm") and sys.executable, help="a Python that has vLLM")
-    parser.add_argument("--output_dir", type=Path, help="keeps each measurement, so that a stopped run can go on")
+    parser.add_argument(
+        "--output_dir", type=Path, help="keeps each measurement, to go on after a stop; empty it when the code changes"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.output_dir or Path(scratch)

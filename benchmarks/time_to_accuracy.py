@@ -41,7 +41,8 @@ def run(arm, options):
         settings |= {"learning_rate": 5e-5, "lr_scheduler_type": "linear", "warmup_steps": 2}
         if arm == "rl_plus":
             settings["config_class"] = trl_ext.RLPlusConfig
-        config = step_config(output_dir, options.steps - 1, ROWS, options.micro_batch, **settings)
+        micro_batch = options.stock_micro_batch if arm == "stock" else ROWS
+        config = step_config(output_dir, options.steps - 1, ROWS, micro_batch, **settings)
         config.model_init_kwargs = None  # bfloat16 weights would round away updates of this size
         trainer_class = trl.GRPOTrainer if arm == "stock" else trl_ext.GRPOTrainer
         trainer = trainer_class(options.model, math_reward, config, word_problems(), callbacks=[watch])
@@ -59,7 +60,7 @@ def main():
     parser.add_argument("--every", type=int, default=5, help="steps between evaluations")
     parser.add_argument("--steps", type=int, default=30, help="of the learning-rate schedule")
     parser.add_argument("--limit", type=float, default=3600, help="seconds of training after which an arm stops")
-    parser.add_argument("--micro_batch", type=int, default=4)
+    parser.add_argument("--stock_micro_batch", type=int, default=4, help="ours is the quickstart's")
     parser.add_argument("--seed", type=int, default=42)
     options = parser.parse_args()
 

@@ -38,7 +38,6 @@ def step_config(output_dir, steps, rows, micro_batch, bf16=None, config_class=tr
         output_dir,
         model_init_kwargs={"dtype": "bfloat16" if bf16 else "float32"},
         bf16=bf16,
-        gradient_checkpointing=False,
         use_cpu=not torch.cuda.is_available(),
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=rows // micro_batch,
@@ -46,7 +45,7 @@ def step_config(output_dir, steps, rows, micro_batch, bf16=None, config_class=tr
         logging_steps=1,
         save_strategy="no",
         disable_tqdm=True,
-        **settings,
+        **{"gradient_checkpointing": False} | settings,
     )
 
 

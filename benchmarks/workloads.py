@@ -41,6 +41,7 @@ class Workload:
     checkpointing: bool = False
     autocast: bool = False
     """Float32 weights under bfloat16 autocast. Otherwise bfloat16 weights, or float32 on a CPU without bfloat16."""
+    static_cache: bool = False
     vllm: bool = False
     processes: int = 1
 
@@ -65,7 +66,7 @@ WORKLOADS = {
     "vllm": Workload("vLLM on both sides", 2, vllm=True),
     "two_processes": Workload("Two processes", 3, processes=2),
     "micro_batch_4": Workload("Micro-batch 4", micro_batch=4),
-    "micro_batch_2": Workload("Micro-batch 2", micro_batch=2),
+    "micro_batch_2": Workload("Micro-batch 2; stock with a static cache", micro_batch=2, static_cache=True),
 }
 
 
@@ -83,18 +84,22 @@ def tokenize(tokenizer, prompt):
     return tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
 
 
-def make_config(workload, output_dir):
+def make_config(workload, side, output_dir):
     settings = {"num_generations": GROUP_SIZE, "max_completion_length": workload.new_tokens, "shuffle_dataset": False}
+    settings["gradient_checkpointing"] = workload.checkpointing
+    if workload.static_cache and side == "stock":
+        settings["cache_implementation"] = "static"
     if workload.vllm:
         settings |= {"use_vllm": True, "vllm_max_model_length": workload.prompt_tokens + workload.new_tokens + 64}
     rows = workload.prompts * GROUP_SIZE // workload.processes
     config = step_config(output_dir, workload.steps, rows, workload.micro_batch, workload.autocast or None, **settings)
-    config.gradient_checkpointing = workload.checkpointing
     if workload.autocast:
         config.model_init_kwargs = None
     if workload.vllm and config.use_cpu:  # TRL has no setting for these, and the engine would take most of the memory
         from trl.generation import vllm_generation
+        from vllm import _custom_ops
 
+        _custom_ops._supports_onednn = False  # or stock's syncs miss a tied output layer
         engine = {"enforce_eager": True, "dtype": config.model_init_kwargs["dtype"], "kv_cache_memory_bytes": 2**29}
         vllm_generation.LLM = partial(vllm_generation.LLM, **engine)
         os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "MASTER_ADDR": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
@@ -149,11 +154,12 @@ def measure(workload, side):
         options["plugins"] = [getattr(trl_ext, workload.plugin)()]
     with tempfile.TemporaryDirectory() as output_dir:
         trainer_class = trl.GRPOTrainer if side == "stock" else trl_ext.GRPOTrainer
-        trainer = trainer_class(workload.model, reward, make_config(workload, output_dir), dataset, **options)
+        trainer = trainer_class(workload.model, reward, make_config(workload, side, output_dir), dataset, **options)
         trainer.remove_callback(PrinterCallback)
         meter.watch(trainer)
         trainer.train()
 
+    assert trainer.model.is_gradient_checkpointing == workload.checkpointing
     host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     sums = {name: meter.mean(name) for name in ("generation_tokens", "update_tokens", "sampled", "trained")}
     sums["memory"] = (torch.cuda.max_memory_allocated() if torch.cuda.is_available() else host_peak) / 1e9
@@ -165,6 +171,7 @@ def measure(workload, side):
         "generation": meter.mean("generation"),
         "update": meter.mean("step") - meter.mean("generation"),
         "generation_passes": meter.mean("generation_passes"),
+        "update_passes": meter.mean("update_passes"),
         "prompt": statistics.mean(len(tokenize(tokenizer, prompt)) for prompt in dataset["prompt"]),
         "head_weights": head.numel(),
         "layer_weights": trainer.model.base_model.num_parameters(exclude_embeddings=True),
