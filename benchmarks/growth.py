@@ -180,6 +180,7 @@ def main(argv=None):
         # Idle threads spin, which counts as CPU time; and neither they nor a GPU survive a fork.
         os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", CUDA_VISIBLE_DEVICES="")
         os.environ.update(HF_DATASETS_CACHE=folder, TRANSFORMERS_VERBOSITY="error")
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # or a slow batch would start further graders
         inputs = Inputs(Path(folder), options.samples)
         warm_up(inputs)
 

@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 from tokenizers import ByteLevelBPETokenizer
 
 WIDTH, VOCABULARY, CONTEXT = 32, 2048, 32_768
-PROMPTS_PER_STEP, TURNS_PER_COMPLETION = 4, 4
+PROMPTS_PER_STEP, REPLIES_PER_COMPLETION = 4, 4
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m['role'] }}\n{{ m['content'] }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -31,7 +31,7 @@ class Size:
     completion: int = 64
     """In tokens. A reply within an episode has a quarter as many."""
     group: int = 8
-    turns: int = 5
+    turns: int = 3
     data: int = 2000
     """Problems, and passages to search. Slower jobs take a fixed share of it."""
 
@@ -140,7 +140,7 @@ class Inputs:
             "save_strategy": "no",
         } | TRAINING[feature]
         if "env" in recipe:
-            recipe |= {"max_turns": size.turns, "max_turn_length": size.completion // TURNS_PER_COMPLETION}
+            recipe |= {"max_turns": size.turns, "max_turn_length": size.completion // REPLIES_PER_COMPLETION}
             recipe |= {"max_completion_length": CONTEXT, "gradient_accumulation_steps": PROMPTS_PER_STEP // 2}
             recipe["reward_funcs"] = ["tiny_jobs:half_equal"]
         if recipe.get("env") == "sokoban":
