@@ -11,11 +11,10 @@ import random
 import statistics
 from pathlib import Path
 
-import torch
 import trl
 from datasets import Dataset
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
+from studies.small_model import exact, teach, untrained
+from transformers import PrinterCallback, TrainerCallback
 
 from trl_ext import DynamicSampling, GRPOTrainer, evaluate
 
@@ -33,31 +32,17 @@ def problem(task, rng):
     return {"prompt": f"{task}{text}=", "answer": {"c": text, "r": text[::-1], "s": digits(rng)}[task]}
 
 
-def exact(completions, answer, **_):
-    return [float(text == gold) for text, gold in zip(completions, answer, strict=True)]
+def lessons(rng):
+    rows = [problem(task, rng) for task in rng.choices("crs", (3, 4, 1), k=64)]
+    for row in rows:
+        if row["prompt"][0] == "r":  # each digit is then right two times in three
+            row["answer"] = "".join(d if rng.random() < 0.63 else digits(rng)[0] for d in row["answer"])
+    return [[row["prompt"], f"{row['answer']}<eos>"] for row in rows]
 
 
 def pretrain(folder):
-    backend = Tokenizer(models.WordLevel({t: i for i, t in enumerate(["<pad>", "<eos>", *"0123456789crs="])}, "<pad>"))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Split(Regex("."), "isolated"), decoders.Fuse()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>")
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), pad_token_id=0, eos_token_id=1, **sizes))
-    steps, rng = 1200, random.Random(0)
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
-    for _ in range(steps):
-        rows = [problem(task, rng) for task in rng.choices("crs", (3, 4, 1), k=64)]
-        for row in rows:
-            if row["prompt"][0] == "r":  # each digit is then right two times in three
-                row["answer"] = "".join(d if rng.random() < 0.63 else digits(rng)[0] for d in row["answer"])
-        ids = torch.tensor(tokenizer([f"{row['prompt']}{row['answer']}<eos>" for row in rows])["input_ids"])
-        model(ids, labels=ids.masked_fill(torch.arange(ids.size(1)) < 6, -100)).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
+    (model, tokenizer), rng = untrained("0123456789crs="), random.Random(0)
+    teach(model, tokenizer, [lessons(rng) for _ in range(1200)], 3e-3)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 

@@ -1,0 +1,1 @@
+"""Seeded comparisons of the methods. docs/studies.md has the results."""

@@ -1,0 +1,180 @@
+"""The studies: each one's task, budget, arms, rates and measures."""
+
+from dataclasses import replace
+
+from trl_ext import ExpectedImprovement, ExternalTraces
+
+from . import readings
+from .cipher import Cipher
+from .lake import Lake
+from .readings import last_logged, logged_panel, pass_column, pass_panel
+from .shelves import Shelves
+from .study import Arm, Budget, Column, Panel, Study
+
+CIPHER = Cipher()
+RATES = (3e-4, 1e-3, 3e-3)
+LEARNING = Panel("Step", "Held-out pass@1 (%)", readings.learning_curve)
+SOONER = Column("Mean pass@1 over training", readings.mean_while_learning, is_compared=True)
+ENTROPY = logged_panel("Entropy", "entropy")
+
+REPO = Study(
+    Budget(
+        CIPHER,
+        kinds=("one untaught",),
+        training_problems=32,
+        steps=80,
+        problems_per_step=2,
+        held_out_problems=128,
+        samples=2,
+        evaluations=4,
+    ),
+    arms={
+        "GRPO": Arm(settings={"loss_type": "grpo"}),
+        **{
+            f"RePO, {strategy}": Arm("RePO", {"replay_strategy": strategy})
+            for strategy in ("recency", "reward", "variance", "full", "random")
+        },
+    },
+    rates=RATES,
+    tuned_on=readings.pass_at,
+    columns=(
+        Column("Generated tokens", readings.generated_tokens, ",.0f"),
+        Column("Effective steps", readings.effective_share, is_compared=True),
+        pass_column(1, is_compared=True),
+    ),
+    reference="GRPO",
+    panels=(LEARNING, logged_panel("Effective steps so far", "effective_steps")),
+)
+
+RL_PLUS = Study(
+    Budget(
+        CIPHER,
+        kinds=("taught", "ambiguous", "untaught"),
+        training_problems=96,
+        steps=60,
+        problems_per_step=8,
+        held_out_problems=16,
+        samples=128,
+    ),
+    arms={
+        "GRPO": Arm(),
+        "SFT": Arm(supervised=1),
+        "SFT, then GRPO": Arm(supervised=0.5),
+        "LUFFY's weight": Arm("RLPlus", {"trace_estimator": "luffy"}),
+        "RL-PLUS": Arm("RLPlus"),
+    },
+    rates=RATES,
+    tuned_on=readings.first_and_all_tries,
+    columns=(pass_column(128, "untaught"), pass_column(1, is_compared=True), pass_column(128, is_compared=True)),
+    reference="RL-PLUS",
+    panels=(pass_panel(), pass_panel("untaught")),
+)
+
+COMBINED = replace(
+    RL_PLUS,
+    arms={
+        "GRPO": Arm(),
+        "RePO": Arm("RePO"),
+        "EI": Arm("EI"),
+        "RL-PLUS": Arm("RLPlus"),
+        # What a recipe's `method: [repo, rl_plus, ei]` gives.
+        "Combined": Arm("RePO", {"scale_rewards": "none"}, (ExternalTraces(), ExpectedImprovement())),
+    },
+    reference="Combined",
+    panels=(pass_panel(), pass_panel("ambiguous")),
+)
+
+EI = Study(
+    Budget(
+        CIPHER,
+        kinds=("ambiguous",),
+        training_problems=480,
+        steps=60,
+        problems_per_step=8,
+        held_out_problems=96,
+        samples=16,
+    ),
+    arms={
+        "GRPO": Arm(),
+        **{f"Entropy bonus {weight}": Arm(settings={"entropy_coef": weight}) for weight in (0.05, 0.1)},
+        **{f"EI, retries {retries}": Arm("EI", {"retries": retries}) for retries in (1, 2, 4)},
+    },
+    rates=(1e-4, 3e-4, 1e-3),
+    tuned_on=readings.first_and_all_tries,
+    columns=(
+        last_logged("Final entropy", "entropy"),
+        pass_column(1, is_compared=True),
+        pass_column(16, is_compared=True),
+    ),
+    reference="GRPO",
+    panels=(pass_panel(), ENTROPY),
+)
+# Entropy falls faster at a higher rate, so the arms are also compared at one.
+EI_ONE_RATE = replace(EI, rates=(1e-3,))
+
+PLAIN_STARPO = {"filter_keep_fraction": 1, "use_critic": False, "epsilon_high": 0.2, "beta": 0.001}
+CRITIC = {"use_critic": True, "critic_learning_rate": 1e-3}
+STARPO = Study(
+    Budget(
+        Lake(),
+        kinds=("lakes",),
+        training_problems=320,
+        steps=40,
+        problems_per_step=8,
+        held_out_problems=256,
+        samples=1,
+        evaluations=4,
+    ),
+    arms={
+        "StarPO": Arm("StarPO", PLAIN_STARPO | {"scale_rewards": "group"}),
+        "Filter alone": Arm("StarPO", PLAIN_STARPO | {"scale_rewards": "group", "filter_keep_fraction": 0.25}),
+        "Critic alone": Arm("StarPO", PLAIN_STARPO | CRITIC),
+        "StarPO-S": Arm("StarPO", CRITIC),
+    },
+    rates=RATES,
+    tuned_on=readings.pass_at,
+    columns=(
+        Column("Runs collapsed", readings.collapsed, ".0f"),
+        last_logged("Final reward spread", "reward_group_std"),
+        pass_column(1, is_compared=True),
+    ),
+    reference="StarPO",
+    panels=(LEARNING, logged_panel("Spread of rewards in a group", "reward_group_std")),
+)
+# Tuning steers clear of collapse, so the same arms also run at a rate above the grid.
+STARPO_STRESSED = replace(STARPO, rates=(1e-2,))
+
+RAPO = Study(
+    Budget(
+        Shelves(),
+        kinds=("parcels",),
+        training_problems=160,
+        steps=40,
+        problems_per_step=4,
+        held_out_problems=64,
+        samples=2,
+        evaluations=4,
+    ),
+    arms={
+        "GRPO": Arm(settings={"epsilon_high": 0.28}),
+        "RAPO": Arm("RAPO"),
+        "No retrieval reward": Arm("RAPO", {"retrieval_advantage_weight": 0}),
+        "Additive": Arm("RAPO", {"retrieval_combination": "additive"}),
+    },
+    rates=RATES,
+    tuned_on=readings.mean_while_learning,
+    columns=(SOONER, pass_column(1, is_compared=True)),
+    reference="GRPO",
+    panels=(LEARNING, logged_panel("Training success, with retrieval", "episodes/success")),
+)
+
+STUDIES = {
+    "repo": REPO,
+    "rl_plus": RL_PLUS,
+    "ei": EI,
+    "ei_one_rate": EI_ONE_RATE,
+    "starpo": STARPO,
+    "starpo_stressed": STARPO_STRESSED,
+    "rapo": RAPO,
+    "combined": COMBINED,
+}

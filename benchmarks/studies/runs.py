@@ -1,0 +1,161 @@
+"""Pre-trains base models and trains arms. Each result is kept under a hash of all the data and settings behind it."""
+
+import copy
+import hashlib
+import json
+import random
+from dataclasses import replace
+from functools import cache
+from itertools import cycle, islice
+from tempfile import TemporaryDirectory
+
+import torch
+import trl
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
+
+import trl_ext
+from trl_ext.methods.rapo.buffer import write_buffer
+
+from .small_model import teach, untrained
+from .study import GROUP_SIZE, Arm
+from .task import END
+
+PRETRAINING_RATE = 3e-3
+PRETRAINED_RATE_FACTOR = 0.03
+"""Scales every rate for a model that is named, since those of the studies suit 100,000 parameters."""
+PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
+
+
+class Runs:
+    def __init__(self, folder, model_name=None):
+        self.folder, self.model_name = folder, model_name
+        self.rate_factor = PRETRAINED_RATE_FACTOR if model_name else 1
+        self.base = cache(self._base)
+
+    def untrained(self, budget, seed, part):
+        return self.result(replace(budget, steps=0), Arm(), 0, seed, part)
+
+    def result(self, budget, arm, rate, seed, part):
+        """The training logs, and pass@k on the problems of `part` at each evaluation."""
+        base, rate = self.base(budget.task), rate * self.rate_factor
+        rows, held_out = _problems(budget, seed, part)
+        tokenizer = AutoTokenizer.from_pretrained(base)
+        length = len(tokenizer.tokenize(budget.task.longest_completion)) + 1
+        limits = {"max_completion_length": length, **budget.task.episode_settings(tokenizer)}
+        facts = base.name, vars(budget) | {"task": limits}, arm, rate, seed, rows, held_out
+        path = self.folder / "results" / f"{_digest(facts)}.json"
+        if not path.exists():
+            model = AutoModelForCausalLM.from_pretrained(base)
+            watch = Watch(budget, held_out, tokenizer, seed=seed, **limits)
+            logs = _train(model, tokenizer, budget, arm, rate, seed, rows, limits, watch)
+            watch.evaluate(model, budget.steps)
+            path.parent.mkdir(exist_ok=True)
+            path.with_suffix(".partial").write_text(json.dumps({"evaluations": watch.evaluations, "logs": logs}))
+            path.with_suffix(".partial").replace(path)
+        return json.loads(path.read_text())
+
+    def _base(self, task):
+        rate = PRETRAINING_RATE * self.rate_factor
+        # The first lessons stand for the rest, which are slow to draw.
+        facts = self.model_name, task.tokens, task.pretraining_steps, rate, _lessons(task, steps=8)
+        folder = self.folder / f"{type(task).__name__.lower()}-{_digest(facts)}"
+        if not folder.exists():
+            model, tokenizer = _named(self.model_name) if self.model_name else untrained(task.tokens)
+            tokenizer.chat_template = PLAIN_TEMPLATE
+            _teach(model, tokenizer, _lessons(task, task.pretraining_steps), rate)
+            for each in (model, tokenizer):
+                each.save_pretrained(folder.with_suffix(".partial"))
+            folder.with_suffix(".partial").replace(folder)
+        return folder
+
+
+class Watch(TrainerCallback):
+    def __init__(self, budget, held_out, tokenizer, **settings):
+        self.budget, self.held_out, self.evaluations = budget, held_out, []
+        self.settings = settings | {"tokenizer": tokenizer, "reward": budget.task.reward, "env": budget.task.env}
+        self.settings |= {"num_samples": budget.samples, "batch_size": 1024, "disable_tqdm": True}
+
+    def on_step_end(self, args, state, control, model, **_):
+        step = self.budget.steps - state.max_steps + state.global_step
+        if step % (self.budget.steps // self.budget.evaluations) == 0 and step < self.budget.steps:
+            self.evaluate(model, step)
+
+    def evaluate(self, model, step):
+        scores = trl_ext.evaluate(model, self.held_out, **self.settings).datasets
+        ks = range(1, self.budget.samples + 1)
+        passes = {kind: [each.metrics[f"pass@{k}"].value for k in ks] for kind, each in scores.items()}
+        self.evaluations.append({"step": step, "pass": passes})
+
+
+def _lessons(task, steps):
+    rng = random.Random(0)
+    return [[task.lesson(rng) for _ in range(64)] for _ in range(steps)]
+
+
+def _problems(budget, seed, part):
+    rng = random.Random(f"problems {seed}")
+    kinds = islice(cycle(budget.kinds), budget.training_problems)
+    rows = [budget.task.problem(kind, "train", rng) for kind in kinds]
+    count = budget.held_out_problems
+    return rows, {kind: [budget.task.problem(kind, part, rng) for _ in range(count)] for kind in budget.kinds}
+
+
+def _train(model, tokenizer, budget, arm, rate, seed, rows, limits, watch):
+    supervised_steps = round(arm.supervised * budget.steps)
+    if supervised_steps:
+        lessons = cycle([row["prompt"], row["trace"] + END] for row in rows)
+        batches = [list(islice(lessons, budget.problems_per_step)) for _ in range(supervised_steps)]
+        _teach(model, tokenizer, batches, rate)
+    if supervised_steps == budget.steps:
+        return []
+    with TemporaryDirectory() as scratch:
+        settings = {
+            **{"num_generations": GROUP_SIZE, "per_device_train_batch_size": GROUP_SIZE * budget.problems_per_step},
+            **{"max_steps": budget.steps - supervised_steps, "learning_rate": rate, "lr_scheduler_type": "constant"},
+            **{"use_cpu": not torch.cuda.is_available(), "bf16": False, "gradient_checkpointing": False},
+            **{"seed": seed, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True},
+            **limits,
+            **arm.settings,
+        }
+        options = {"plugins": copy.deepcopy(arm.plugins), "env": budget.task.env, "callbacks": [watch]}
+        if arm.preset == "RAPO":
+            settings["step_buffer"] = _step_buffer(map(budget.task.trajectory, rows), tokenizer, scratch)
+        if arm.preset == "GRPO" and budget.task.env:
+            loop = {name: settings.pop(name) for name in budget.task.episode_settings(tokenizer)}
+            options["episodes"] = trl_ext.EpisodeConfig(**loop)
+        config = getattr(trl if arm.preset == "GRPO" else trl_ext, f"{arm.preset}Config")(scratch, **settings)
+        trainer = getattr(trl_ext, f"{arm.preset}Trainer")(
+            model, budget.task.reward, config, Dataset.from_list(rows), processing_class=tokenizer, **options
+        )
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+    return [log for log in trainer.state.log_history if "reward" in log]
+
+
+def _step_buffer(trajectories, tokenizer, scratch):
+    """Its encoder is a mean of random token vectors, since the usual one would cost more than the policy."""
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import StaticEmbedding
+
+    vectors = torch.randn(len(tokenizer), 64, generator=torch.Generator().manual_seed(0))
+    encoder = SentenceTransformer(modules=[StaticEmbedding(copy.deepcopy(tokenizer), vectors)], device="cpu")
+    encoder.save(f"{scratch}/encoder", create_model_card=False)
+    write_buffer(list(trajectories), f"{scratch}/steps", f"{scratch}/encoder")
+    return f"{scratch}/steps"
+
+
+def _named(name):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return model.to("cuda" if torch.cuda.is_available() else "cpu"), tokenizer
+
+
+def _teach(model, tokenizer, batches, rate):
+    end = tokenizer.eos_token
+    teach(model, tokenizer, [[[text.replace(END, end) for text in each] for each in batch] for batch in batches], rate)
+
+
+def _digest(facts):
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
