@@ -65,7 +65,12 @@ RL_PLUS = Study(
     },
     rates=RATES,
     tuned_on=readings.first_and_all_tries,
-    columns=(pass_column(128, "untaught"), pass_column(1, is_compared=True), pass_column(128, is_compared=True)),
+    columns=(
+        pass_column(1, is_compared=True),
+        pass_column(128, is_compared=True),
+        pass_column(128, "untaught"),
+        pass_column(128, "ambiguous"),
+    ),
     reference="RL-PLUS",
     panels=(pass_panel(), pass_panel("untaught")),
 )
@@ -79,6 +84,7 @@ COMBINED = replace(
         "RL-PLUS": Arm("RLPlus"),
         # What a recipe's `method: [repo, rl_plus, ei]` gives.
         "Combined": Arm("RePO", {"scale_rewards": "none"}, (ExternalTraces(), ExpectedImprovement())),
+        "Combined without EI": Arm("RePO", {"scale_rewards": "none"}, (ExternalTraces(),)),
     },
     reference="Combined",
     panels=(pass_panel(), pass_panel("ambiguous")),
@@ -96,7 +102,7 @@ EI = Study(
     ),
     arms={
         "GRPO": Arm(),
-        **{f"Entropy bonus {weight}": Arm(settings={"entropy_coef": weight}) for weight in (0.05, 0.1)},
+        **{f"Entropy bonus {weight}": Arm(settings={"entropy_coef": weight}) for weight in (0.02, 0.05, 0.1)},
         **{f"EI, retries {retries}": Arm("EI", {"retries": retries}) for retries in (1, 2, 4)},
     },
     rates=(1e-4, 3e-4, 1e-3),
@@ -109,8 +115,6 @@ EI = Study(
     reference="GRPO",
     panels=(pass_panel(), ENTROPY),
 )
-# Entropy falls faster at a higher rate, so the arms are also compared at one.
-EI_ONE_RATE = replace(EI, rates=(1e-3,))
 
 PLAIN_STARPO = {"filter_keep_fraction": 1, "use_critic": False, "epsilon_high": 0.2, "beta": 0.001}
 CRITIC = {"use_critic": True, "critic_learning_rate": 1e-3}
@@ -141,8 +145,6 @@ STARPO = Study(
     reference="StarPO",
     panels=(LEARNING, logged_panel("Spread of rewards in a group", "reward_group_std")),
 )
-# Tuning steers clear of collapse, so the same arms also run at a rate above the grid.
-STARPO_STRESSED = replace(STARPO, rates=(1e-2,))
 
 RAPO = Study(
     Budget(
@@ -172,9 +174,12 @@ STUDIES = {
     "repo": REPO,
     "rl_plus": RL_PLUS,
     "ei": EI,
-    "ei_one_rate": EI_ONE_RATE,
     "starpo": STARPO,
-    "starpo_stressed": STARPO_STRESSED,
     "rapo": RAPO,
     "combined": COMBINED,
+    # Tuning gave these two studies' arms different rates, which hides what the methods themselves do.
+    "ei_one_rate": replace(EI, rates=(1e-3,)),
+    "rapo_one_rate": replace(RAPO, rates=(1e-3,)),
+    # Tuning steers clear of collapse, so these arms also run at a rate above the grid.
+    "starpo_stressed": replace(STARPO, rates=(1e-2,)),
 }
