@@ -15,6 +15,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 
 import trl_ext
+from trl_ext.drafts import drafted
 from trl_ext.methods.rapo.buffer import write_buffer
 
 from .small_model import teach, untrained
@@ -51,8 +52,8 @@ class Runs:
             logs = _train(model, tokenizer, budget, arm, rate, seed, rows, limits, watch)
             watch.evaluate(model, budget.steps)
             path.parent.mkdir(exist_ok=True)
-            path.with_suffix(".partial").write_text(json.dumps({"evaluations": watch.evaluations, "logs": logs}))
-            path.with_suffix(".partial").replace(path)
+            with drafted(path) as draft:
+                draft.write_text(json.dumps({"evaluations": watch.evaluations, "logs": logs}))
         return json.loads(path.read_text())
 
     def _base(self, task):

@@ -35,16 +35,16 @@ class GroupCache:
 
     def __init__(self, states: PromptStates, spans: dict[int, range], slots: list[list[int]], steps: int) -> None:
         prompts = [spans[rows[0]] for rows in slots]
-        self._places = {row: (slot, seat) for slot, rows in enumerate(slots) for seat, row in enumerate(rows)}
         self._lengths = {row: len(span) for row, span in spans.items()}
         self._running = list(spans)
-        self._seats, self._end = max(map(len, slots)), max(map(len, prompts))
-        self._prompt_width, self._steps = self._end, steps
+        self._steps, self._end = steps, max(map(len, prompts))
+        self._in_prompt = torch.arange(self._end) < torch.tensor([len(prompt) for prompt in prompts])[:, None]
+        self._seat(slots)
         self._layers = states.in_slots(prompts, room=self._seats * steps)
 
-        in_prompt = torch.arange(self._end) < torch.tensor([len(prompt) for prompt in prompts])[:, None, None]
-        own = torch.eye(self._seats, dtype=torch.bool).repeat(len(slots), 1, steps)
-        self._visible = torch.cat([in_prompt.expand(-1, self._seats, -1), own], dim=2)
+    def _seat(self, slots: Collection[list[int]]) -> None:
+        self._places = {row: (slot, seat) for slot, rows in enumerate(slots) for seat, row in enumerate(rows)}
+        self._seats = max(map(len, slots))
         self._masks: dict[torch.device, Tensor] = {}
 
     def bring_forward(self, wanted: Collection[int], keep_others: bool) -> list[int]:
@@ -53,24 +53,21 @@ class GroupCache:
         for row in self._running:
             by_slot.setdefault(self._places[row][0], []).append(row)
         seats = max(map(len, by_slot.values()))
-        if 3 * len(by_slot) * seats <= 2 * len(self._visible) * self._seats:
+        if 3 * len(by_slot) * seats <= 2 * len(self._in_prompt) * self._seats:
             self._shrink(by_slot, seats)
         return self._running
 
     def _shrink(self, by_slot: dict[int, list[int]], seats: int) -> None:
         """Drop empty slots and seats, or the last rows would be scored against every finished one."""
-        width, count, slots = self._prompt_width, len(by_slot), torch.tensor(list(by_slot))
+        width, count, slots = self._in_prompt.size(1), len(by_slot), torch.tensor(list(by_slot))
         held = torch.tensor([[self._places[row][1] for row in (rows * seats)[:seats]] for rows in by_slot.values()])
         own = width + torch.arange(self._steps)[:, None] * self._seats + held[:, None]
         columns = torch.cat([torch.arange(width).expand(count, -1), own.flatten(1)], dim=1)
         for layer, states in self._layers.items():
             kept = states[:, slots[:, None].to(states.device), :, columns.to(states.device)]
             self._layers[layer] = kept.permute(2, 0, 3, 1, 4).contiguous()
-        is_own = torch.eye(seats, dtype=torch.bool).repeat(count, 1, self._steps)
-        self._visible = torch.cat([self._visible[slots, :seats, :width], is_own], dim=2)
-        self._places = {row: (at, seat) for at, rows in enumerate(by_slot.values()) for seat, row in enumerate(rows)}
-        self._end, self._seats = width + (self._end - width) // self._seats * seats, seats
-        self._masks.clear()
+        self._in_prompt, self._end = self._in_prompt[slots], width + (self._end - width) // self._seats * seats
+        self._seat(by_slot.values())
 
     def extend(self, counts: Sequence[int]) -> tuple[list[int], Attend]:
         """Positions and attention for a pass that adds one token to each running row."""
@@ -100,6 +97,8 @@ class GroupCache:
 
     def _mask(self, like: Tensor) -> Tensor:
         if like.device not in self._masks:
-            visible = self._visible.to(like.device).repeat(1, like.size(2) // self._seats, 1)
+            in_prompt = self._in_prompt[:, None].expand(-1, self._seats, -1)
+            own = torch.eye(self._seats, dtype=torch.bool).repeat(len(in_prompt), 1, self._steps)
+            visible = torch.cat([in_prompt, own], dim=2).to(like.device).repeat(1, like.size(2) // self._seats, 1)
             self._masks[like.device] = additive_mask(visible[:, None], like.dtype)
         return self._masks[like.device]
