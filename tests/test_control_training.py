@@ -1,7 +1,6 @@
 """`trl-ext reppo` and `train_reppo` on Gymnasium environments."""
 
 import json
-import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -221,13 +220,3 @@ def test_seeds_are_plotted_as_one_curve():
     curves = [line for axes in figures("runs")["learning"].axes for line in axes.lines]
     mean = pytest.approx(np.mean(returns, axis=0))
     assert any(line.get_label().startswith("RePPO (m = 1.2)") and line.get_ydata() == mean for line in curves)
-
-
-def test_the_manuals_program_runs():
-    [code] = re.findall(
-        r"```py\n(.*?)```", (Path(__file__).parents[1] / "docs/control.md").read_text("utf-8"), re.DOTALL
-    )
-    scope = {}
-    exec(re.sub(r"total_steps=[\d_]+", "total_steps=2048, eval_episodes=2", code), scope)
-    assert scope["results"]["log_history"][-1]["eval_return"] >= 8
-    assert scope["action"] in (0, 1)

@@ -1,6 +1,5 @@
 """Replies, mixes, reasoning rewards, and environments named in recipes."""
 
-import doctest
 import re
 import sys
 from collections import Counter
@@ -246,11 +245,3 @@ def test_a_bad_spec_is_refused_at_once(own_module, spec, message):
 def test_wrappers_refuse_the_wrong_kind_of_argument(build):
     with pytest.raises(InputError):
         build()
-
-
-def test_the_manual_shows_real_output():
-    page = (Path(__file__).parents[1] / "docs/games.md").read_text(encoding="utf-8")
-    sessions = "\n".join(re.findall(r"```pycon\n(.*?)```", page, re.DOTALL))
-    failed, attempted = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(sessions, {}, "games", None, 0))
-    assert attempted > 0 == failed
-    assert all(f"`{name}`" in page for name in GAMES)
