@@ -14,11 +14,13 @@ import torch
 from datasets import Dataset
 from filelock import FileLock
 from peft import LoraConfig, get_peft_model
+from harness import train
 from small_envs import Digits
 from tiny_models import TEXT, load_model, make_tokenizer
 
 from trl_ext import InputError, compare, evaluate
 from trl_ext.cli import main
+from trl_ext.engine import cpu_linear
 from trl_ext.evaluation.identity import identity
 from trl_ext.rewards import math_reward
 
@@ -120,6 +122,31 @@ def test_a_loaded_model_and_the_callers_random_numbers_are_left_alone(tiny):
     assert torch.equal(torch.get_rng_state(), before)
     assert model.training
     assert not list(Path().iterdir())
+
+
+def test_weights_are_prepared_once_for_each_call(tiny, monkeypatch):
+    layers, prepare = [], cpu_linear._prepared
+    monkeypatch.setattr(cpu_linear, "SMALLEST_WEIGHT", 1)
+    monkeypatch.setattr(cpu_linear, "_prepared", lambda layer: layers.append(layer) or prepare(layer))
+    model, prompts = load_model(tiny()), [row["prompt"] for row in ROWS]
+    for folder in ("before", "after"):
+        layers.clear()
+        run(model, temperature=0, num_samples=1, max_completion_length=8, batch_size=2, output_dir=folder)
+        assert len(layers) == len(set(layers))
+        assert [record["completion"] for record in saved(folder)] == greedy_replies(model, prompts, 8)
+        model.lm_head.weight.data.neg_()
+    assert saved("before") != saved("after")
+
+
+def test_a_model_straight_from_bfloat16_training_gives_the_samples_of_its_weights(tiny, monkeypatch):
+    model = train(tiny(), bf16=True, max_steps=1).trainer.model
+    forward = model.forward
+    model.save_pretrained("trained")
+    monkeypatch.setattr(cpu_linear, "SMALLEST_WEIGHT", 1)
+    run(model, max_completion_length=8)
+    run(load_model("trained"), tokenizer=make_tokenizer(), max_completion_length=8, output_dir="again")
+    assert saved() == saved("again")
+    assert model.forward is forward
 
 
 def test_an_interrupted_evaluation_ends_as_an_unbroken_one(tiny):

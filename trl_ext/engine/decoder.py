@@ -85,6 +85,10 @@ class Dialogue:
         """Of the earlier turns."""
         self._linears: PreparedLinears | None = None
 
+    def start_over(self) -> None:
+        """Forget the turns. The prepared weights stay, so the model must not have changed."""
+        self._cache = None
+
     @torch.no_grad()
     def reply(self, requests: Mapping[int, Request], is_last: bool = False) -> dict[int, Sample]:
         """After the first turn, a row's context must begin with its last context and reply. Absent rows are over."""

@@ -26,6 +26,8 @@ _VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
 class TorchSpeaker:
+    """Serves one evaluation, during which the weights do not change."""
+
     batch_size = 64
 
     def __init__(self, policy: Policy) -> None:
@@ -46,6 +48,10 @@ class TorchSpeaker:
         keep_4bit_layout(model)
         return model
 
+    @cached_property
+    def _dialogue(self) -> Dialogue:
+        return Dialogue(self._model, self._sampler)
+
     @property
     def device(self) -> torch.device:
         return self._model.device
@@ -53,16 +59,15 @@ class TorchSpeaker:
     @contextmanager
     def batch(self, seed: int, has_one_turn: bool) -> Iterator[Speak]:
         model = self._model
-        with torch_generators_kept(model.device):
+        reply = self._generate if packing_obstacle(model) else partial(self._dialogue.reply, is_last=has_one_turn)
+        with torch_generators_kept(model.device), _without_trainers_autocast(model):
             torch.manual_seed(seed)
-            if packing_obstacle(model):
-                reply = self._generate
-            else:
-                reply = partial(Dialogue(model, self._sampler).reply, is_last=has_one_turn)
             try:
                 yield lambda requests: reply(requests) if requests else None
             except torch.OutOfMemoryError as error:
                 raise InputError("A batch does not fit in memory. Run again with a lower `batch_size`.") from error
+            finally:
+                self._dialogue.start_over()
 
     def _generate(self, requests: Mapping[int, Request]) -> dict[int, Sample]:
         rows = sorted(requests, key=lambda row: len(requests[row].context))
@@ -95,7 +100,21 @@ class TorchSpeaker:
         return samples
 
     def close(self) -> None:
-        vars(self).pop("_model", None)
+        for name in ("_dialogue", "_model"):
+            vars(self).pop(name, None)
+
+
+@contextmanager
+def _without_trainers_autocast(model: Any) -> Iterator[None]:
+    """Training leaves autocast inside `forward`, where it would hand bfloat16 to a CPU's prepared float32 weights."""
+    if model.device.type != "cpu" or not hasattr(model, "_original_forward"):
+        yield
+        return
+    wrapped, model.forward = model.forward, model._original_forward
+    try:
+        yield
+    finally:
+        model.forward = wrapped
 
 
 def _load(policy: Policy) -> Any:
