@@ -51,7 +51,7 @@ def run(arm, options):
     return watch.curve
 
 
-def main():
+def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -62,7 +62,7 @@ def main():
     parser.add_argument("--limit", type=float, default=3600, help="seconds of training after which an arm stops")
     parser.add_argument("--stock_micro_batch", type=int, default=4, help="ours is the quickstart's")
     parser.add_argument("--seed", type=int, default=42)
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
 
     print(f"| Trainer | Training time to {options.accuracy:.0%} | Accuracy by step |\n|---|---|---|")
     for arm in options.arms:
