@@ -9,12 +9,13 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
 import pytest
 import torch
 from datasets import Dataset
 from filelock import FileLock
-from peft import LoraConfig, get_peft_model
 from harness import train
+from peft import LoraConfig, get_peft_model
 from small_envs import Digits
 from tiny_models import TEXT, load_model, make_tokenizer
 
@@ -268,6 +269,34 @@ def test_unscored_problems_are_left_out_and_unscored_samples_are_wrong(tiny):
     found = run(tiny(), reward=patchy)
     assert found["pass@1"].value == pytest.approx(0.75)
     assert "1 more problems could not be scored and are left out; 5 unscored samples count as wrong" in repr(found)
+
+
+def test_rounding_does_not_keep_a_reward_below_the_threshold(tiny):
+    def nearly(completions, **_):
+        return [0.7 + 0.1 + 0.1 + 0.1, 0.999] * (len(completions) // 2)
+
+    assert nearly("ab")[0] < 1
+    assert run(tiny(), reward=nearly)["pass@1"].value == pytest.approx(0.5)
+
+
+def test_numpys_numbers_are_stored_as_numbers(tiny):
+    run(tiny(), num_samples=np.int64(4), seed=np.int64(1), top_k=np.int64(3))
+    assert compare("out", run(tiny(), seed=1, top_k=3, output_dir="plain")).settings == {}
+
+
+def test_results_that_outlive_their_samples_are_not_given_new_settings(tiny):
+    run(tiny(), {"hot": ROWS})
+    shutil.rmtree("out/samples")
+    run(tiny(), {"cool": ROWS}, temperature=0.5)
+    assert list(json.loads(Path("out/results.json").read_text())["datasets"]) == ["cool"]
+
+
+@pytest.mark.parametrize("reward", ["n/a", math.nan])
+def test_a_saved_reward_that_is_no_number_is_named(tiny, reward):
+    run(tiny(), ROWS[:1])
+    Path("out/samples/problems.jsonl").write_text(json.dumps(saved()[0] | {"reward": reward}) + "\n")
+    with pytest.raises(InputError, match=r"Line 1 of .* is damaged"):
+        run(tiny(), ROWS[:1])
 
 
 def test_a_column_splits_the_report(tiny):

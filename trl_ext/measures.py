@@ -43,6 +43,11 @@ def problem_key(row: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(dict(row), sort_keys=True, default=str).encode()).hexdigest()[:20]
 
 
+def reaches(reward: float, threshold: float) -> bool:
+    """Allows for rounding: ten rewards of 0.1 add up to just under 1."""
+    return reward >= threshold - 1e-6
+
+
 def tally(
     rewards: Sequence[float | None], correct: Sequence[bool], votes: Sequence[str | None] | None = None
 ) -> Tally | None:

@@ -1,7 +1,10 @@
 """The settings of an evaluation."""
 
+import json
 from dataclasses import dataclass, fields
 from typing import Any
+
+import numpy as np
 
 from trl_ext.episodes.config import LoopConfig
 from trl_ext.errors import InputError, require_choice, require_count, require_flag, require_number
@@ -49,6 +52,8 @@ class EvalConfig(LoopConfig):
     vllm_max_model_length: int | None = setting(None, "A shorter context than the model's.")
 
     def __post_init__(self) -> None:
+        # A sweep often gives NumPy's numbers, which would be saved as text.
+        vars(self).update({name: value.item() for name, value in vars(self).items() if isinstance(value, np.generic)})
         super().__post_init__()
         for name in ("num_samples", "max_completion_length"):
             require_count(name, getattr(self, name))
@@ -81,5 +86,5 @@ class EvalConfig(LoopConfig):
                 raise InputError(f"`{name}` has no effect {circumstance}. Remove it.")
 
     def of_samples(self) -> dict[str, Any]:
-        """The settings that must stay the same for saved samples to be used again."""
-        return {name: getattr(self, name) for name in _SHAPING_SAMPLES}
+        """The settings that must stay the same for saved samples to be used again, in the form that is stored."""
+        return json.loads(json.dumps({name: getattr(self, name) for name in _SHAPING_SAMPLES}, default=str))

@@ -14,7 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from trl_ext.drafts import drafted
-from trl_ext.errors import InputError
+from trl_ext.errors import InputError, require_number
 
 HEADER = {"format": "trl-ext-eval", "version": 1}
 SETTINGS, RESULTS = "settings.json", "results.json"
@@ -57,7 +57,7 @@ def read_stored(path: Path) -> dict[str, Any]:
     if not isinstance(stored, dict) or stored.get("format") != HEADER["format"]:
         raise InputError(f"{path} was not written by an evaluation. Choose another folder.")
     if stored.get("version") != HEADER["version"]:
-        raise InputError(f"{path} has format version {stored.get('version')}. Upgrade trl-ext to read it.")
+        raise InputError(f"{path} has format version {stored.get('version')!r}. Upgrade trl-ext to read it.")
     return stored
 
 
@@ -70,21 +70,27 @@ def claimed(folder: Path, settings: dict[str, Any], graders: dict[str, str]) -> 
     except Timeout:
         raise InputError(f"Another evaluation is writing to {folder}. Wait for it, or choose another folder.") from None
     with lock:
-        wanted = json.loads(json.dumps(settings, default=str))
         if (folder / RESULTS).exists():
             read_stored(folder / RESULTS)
         if any(path.stat().st_size for path in folder.glob("samples/*.jsonl")):
             stored = read_stored(folder / SETTINGS)
             was = stored["settings"] | {f"the grader of {name}": each for name, each in stored["graders"].items()}
-            for name, value in (wanted | {f"the grader of {name}": each for name, each in graders.items()}).items():
+            for name, value in (settings | {f"the grader of {name}": each for name, each in graders.items()}).items():
                 if was.get(name, value) != value:
                     raise InputError(
                         f"{folder} holds samples of another evaluation: {name} was {was[name]!r:.200}, and is now "
                         f"{value!r:.200}. Choose another `output_dir`."
                     )
             graders = stored["graders"] | graders
-        write_whole(folder / SETTINGS, [json.dumps(HEADER | {"settings": wanted, "graders": graders}, indent=2)])
+        write_whole(folder / SETTINGS, [json.dumps(HEADER | {"settings": settings, "graders": graders}, indent=2)])
         yield
+
+
+def _checked(line: bytes) -> Record:
+    record = Record(**json.loads(line))
+    if record.reward is not None:
+        require_number("reward", record.reward)
+    return record
 
 
 class SampleFile:
@@ -102,7 +108,7 @@ class SampleFile:
                     os.truncate(path, self._end)
                     break
                 try:
-                    self._note(Record(**json.loads(line)) if line.strip() else None, line)
+                    self._note(_checked(line) if line.strip() else None, line)
                 except (ValueError, TypeError) as error:
                     raise InputError(f"Line {number} of {path} is damaged. Delete it to draw it again.") from error
 

@@ -66,7 +66,8 @@ def evaluate(
         stack.enter_context(claimed(folder, fixed, graders))
         saved = Evaluation(policy.name, fixed, {})
         with suppress(InputError):  # results of other datasets stay; missing ones can be had from their samples
-            if (earlier := Evaluation.load(folder)).settings["weights"] == fixed["weights"]:
+            earlier = Evaluation.load(folder)
+            if all(earlier.settings.get(name, value) == value for name, value in fixed.items()):
                 saved.datasets = earlier.datasets
         for problems, drawer in zip(sets, drawers, strict=True):
             samples = SampleFile(file_for(folder, "samples", problems.name))

@@ -11,7 +11,7 @@ from trl_ext.evaluation.config import EvalConfig
 from trl_ext.evaluation.folder import Record, SampleFile, file_for, write_whole
 from trl_ext.evaluation.problems import ProblemSet
 from trl_ext.evaluation.results import Scores
-from trl_ext.measures import Tally, estimates, tally
+from trl_ext.measures import Tally, estimates, reaches, tally
 from trl_ext.rewards import vote_labels
 
 
@@ -25,7 +25,7 @@ def summarise(problems: ProblemSet, samples: SampleFile, config: EvalConfig, gra
     def is_correct(record: Record) -> bool:
         if record.reward is None:
             return False
-        return bool(record.success) if record.env in reporting else record.reward >= threshold
+        return bool(record.success) if record.env in reporting else reaches(record.reward, threshold)
 
     tallies: dict[str, Tally] = {}
     totals: Counter[str] = Counter()
