@@ -164,6 +164,23 @@ def test_values_as_people_write_them():
     assert (settings.model.lora_target_modules, args.generation_kwargs) == (["a", "b"], {"top_k": 3})
 
 
+def test_a_mapping_may_be_a_yaml_flag_and_a_quoted_word_stays_one():
+    Path("r.yaml").write_text(MINIMAL)
+    flags = ["--chat_template_kwargs", "{enable_thinking: false, effort: 'off'}", "--system_prompt", "{a: b}"]
+    settings = parse_settings(read_recipe("r.yaml"), flags)
+    assert settings.training.chat_template_kwargs == {"enable_thinking": False, "effort": "off"}
+    assert settings.data.system_prompt == "{a: b}"
+
+
+def test_adapter_and_4bit_settings_without_their_switch_bring_a_warning(caplog):
+    recipe = {"model_name_or_path": "m", "dataset_name": "d", "lora_r": 64, "use_bnb_nested_quant": True}
+    parse_settings(recipe, ["--use_peft", "--load_in_4bit"])
+    assert "no effect" not in caplog.text
+    parse_settings(recipe, [])
+    assert "`lora_r` has no effect without `use_peft: true`" in caplog.text
+    assert "`use_bnb_nested_quant` has no effect without `load_in_4bit: true`" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [
@@ -182,6 +199,8 @@ def test_values_as_people_write_them():
         (MINIMAL + "resume_from_checkpoint: true\noutput_dir: out", [], "There is no whole checkpoint in out"),
         (MINIMAL, ["--env", "sokobam"], "Did you mean `sokoban`?"),
         (MINIMAL, ["--env", "{name: sokoban"], "Write it as in"),
+        (MINIMAL + "chat_template_kwargs:\n  enable_thinking: no", [], "`no` in line 5 may be a flag or a word"),
+        (MINIMAL, ["--generation_kwargs", "{do_sample: Off}"], "`Off` in line 1 may be a flag or a word"),
         (MINIMAL + "max_turns: 3", [], "need `env`"),
         ("method: grpo", [], "`model_name_or_path` is not set"),
         ("- a list", [], "must hold `field: value` lines"),
@@ -198,6 +217,12 @@ def test_an_adapter_trains_in_float32_over_narrow_frozen_weights(small):
     trainer = build_trainer(parse_settings(read_recipe("cpu/grpo"), [*small, "--use_peft", "--bf16", "true"]))
     kinds = {(weight.requires_grad, weight.dtype) for weight in trainer.model.parameters()}
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
+
+
+def test_an_adapter_records_the_revision_of_its_base(small):
+    trainer = build_trainer(parse_settings(read_recipe("cpu/grpo"), [*small, "--use_peft", "--model_revision", "v2"]))
+    trainer.save_model()
+    assert json.loads(Path("out/adapter_config.json").read_text())["revision"] == "v2"
 
 
 def test_resumes_from_the_latest_checkpoint(small):

@@ -174,6 +174,7 @@ def test_a_policy_refuses_the_wrong_observation():
     ("flags", "message"),
     [
         ("--env Brekout", "Asterix, Breakout, Freeway, SpaceInvaders, Craftax-Symbolic-v1. Did you mean `Breakout`"),
+        ('--env FrozenLake-v1 --env_kwargs {"is_slippery":no}', "`no` in line 1 may be a flag or a word"),
         ("--env Pendulum-v1", "continuous actions"),
         ("--env absent.games:space/Game-v0", "No module named 'absent'"),
         ('--env CartPole-v1 --env_kwargs {"mass":1}', "unexpected keyword argument 'mass'"),

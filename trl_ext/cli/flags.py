@@ -58,5 +58,5 @@ def _boolean(word: str) -> bool:
 def _mapping(text: str) -> Any:
     try:
         return read_yaml_value(text)
-    except InputError:
-        raise ArgumentTypeError(f"{text!r:.200} must be JSON or YAML, as in `{{key: value}}`") from None
+    except InputError as error:
+        raise ArgumentTypeError(str(error)) from None

@@ -1,6 +1,7 @@
 """Turns a recipe and its overrides into config objects."""
 
 import json
+import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -12,6 +13,7 @@ from transformers import HfArgumentParser
 
 from trl_ext.cli.flags import OneLineErrors, Parser, field_name
 from trl_ext.cli.hardware import hardware_defaults
+from trl_ext.cli.recipe_file import read_yaml_value
 from trl_ext.data.config import DataConfig
 from trl_ext.episodes.config import EpisodeConfig
 from trl_ext.errors import InputError, suggest
@@ -19,6 +21,10 @@ from trl_ext.fields import setting
 from trl_ext.methods.dynamic_sampling import DynamicSampling
 from trl_ext.plugin import Plugin
 from trl_ext.presets import CONFIG_BY_METHOD, config_class_for
+
+logger = logging.getLogger("trl_ext")
+
+_MODEL_SWITCHES = {"use_peft": ("lora_", "use_rslora", "use_dora"), "load_in_4bit": ("bnb_4bit_", "use_bnb_")}
 
 
 @dataclass
@@ -80,6 +86,10 @@ def parse_settings(recipe: Mapping[str, Any], overrides: Sequence[str]) -> Setti
     for name in ("model_name_or_path", "env" if chosen_values["env"] else "dataset_name"):
         if not chosen_values[name]:
             raise InputError(f"`{name}` is not set. Add it to the recipe, or pass `--{name}`.")
+    for name, value in chosen_values.items():
+        if isinstance(value, str) and value.startswith("{") and dict in _kinds(types[name]):
+            chosen_values[name] = json.dumps(read_yaml_value(value), default=str)  # transformers reads only JSON
+    _warn_of_idle_settings(chosen_values)
     chosen_values |= hardware_defaults(chosen_values)
     if chosen_values["load_best_model_at_end"] and not chosen_values["metric_for_best_model"]:
         chosen_values["metric_for_best_model"] = "reward"
@@ -101,12 +111,24 @@ def _as_flags(parser: _Parser, name: str, value: Any, hint: Any) -> list[str]:
         value = json.dumps(value, ensure_ascii=False, default=str)
     if not isinstance(value, NoneType | bool | dict | list):
         return [f"--{name}={value}"]
-    options = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
-    if type(value) not in [get_origin(option) or option for option in options]:
+    if type(value) not in _kinds(hint):
         expected = hint.__name__ if isinstance(hint, type) else hint
         raise InputError(f"`{name}` cannot be {value!r:.80}: its type is {expected}.")
     parser.set_defaults(**{name: value})
     return []
+
+
+def _kinds(hint: Any) -> list[Any]:
+    options = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
+    return [get_origin(option) or option for option in options]
+
+
+def _warn_of_idle_settings(values: Mapping[str, Any]) -> None:
+    """Not refused, so that a flag can turn off what a recipe sets up."""
+    for switch, prefixes in _MODEL_SWITCHES.items():
+        for each in fields(trl.ModelConfig):
+            if each.name.startswith(prefixes) and not values[switch] and values[each.name] != each.default:
+                logger.warning(f"`{each.name}` has no effect without `{switch}: true`.")
 
 
 def _refuse_unknown(name: str, known: Mapping[str, Any]) -> NoReturn:
