@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 
 from trl_ext.cli import main
 from trl_ext.control import RePPOConfig, load_policy, train_reppo
+from trl_ext.control.gymnasium_envs import as_vector
 from trl_ext.errors import InputError
 from trl_ext.plots import figures
 
@@ -158,6 +159,26 @@ def test_a_broken_reward_stops_the_run():
         train(env_kwargs={"wage": float("nan")})
     with pytest.raises(InputError, match="Update 1 is not finite"):
         train(env_kwargs={"wage": 1e30})
+
+
+BYTES = gym.spaces.Box(0, 255, (2,), np.uint8)
+
+
+def test_an_image_is_scaled_wherever_it_lies():
+    space = gym.spaces.Dict([("hand", gym.spaces.Discrete(2)), ("eyes", gym.spaces.Tuple([BYTES]))])
+    assert as_vector(space, {"eyes": ([51, 255],), "hand": 1}) == pytest.approx([0, 1, 0.2, 1])
+
+
+def test_a_policy_scales_bytes_without_being_given_their_space(monkeypatch):
+    def make():
+        return gym.wrappers.TransformObservation(Cue(), lambda cue: np.uint8([100 * cue, 255]), BYTES)
+
+    monkeypatch.setitem(gym.registry, "Bytes-v0", gym.envs.registration.EnvSpec("Bytes-v0", make))
+    train(env="Bytes-v0")
+    policy, seen = load_policy("run"), np.uint8([51, 255])
+    expected = policy.network.logits(torch.tensor([0.2, 1])).softmax(0).tolist()
+    assert policy.probabilities(seen) == pytest.approx(expected)
+    assert policy.probabilities(seen, BYTES) == pytest.approx(expected)
 
 
 def test_a_policy_refuses_the_wrong_observation():

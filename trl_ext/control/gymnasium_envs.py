@@ -22,7 +22,9 @@ class GymnasiumEnvs:
         )
         actions: Any = self._envs.single_action_space
         self._first_action = int(actions.start)
-        self.task = Task("gymnasium", gym.spaces.flatdim(self._envs.single_observation_space), int(actions.n))
+        flattening: Any = self._envs.envs[0]
+        seen = flattening.env.observation_space
+        self.task = Task("gymnasium", gym.spaces.flatdim(seen), int(actions.n), _is_image(seen))
 
     def reset(self, seed: int) -> Tensor:
         return _floats(self._envs.reset(seed=seed)[0])
@@ -88,9 +90,16 @@ def _unknown(name: str) -> InputError:
 
 def as_vector(space: gym.Space, observation: Any) -> np.ndarray:
     """Discrete parts become one-hot, and an image's bytes are scaled to [0, 1]."""
+    if isinstance(space, gym.spaces.Dict):
+        return np.concatenate([as_vector(part, observation[key]) for key, part in space.items()])
+    if isinstance(space, gym.spaces.Tuple):
+        return np.concatenate([as_vector(part, seen) for part, seen in zip(space, observation, strict=True)])
     vector = np.asarray(gym.spaces.flatten(space, observation), dtype=np.float32)
-    is_image = isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and space.high.max() == 255
-    return vector / 255 if is_image else vector
+    return vector / 255 if _is_image(space) else vector
+
+
+def _is_image(space: gym.Space) -> bool:
+    return isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and int(space.high.max()) == 255
 
 
 def _floats(array: np.ndarray) -> Tensor:

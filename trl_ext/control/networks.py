@@ -19,6 +19,8 @@ class Task:
     family: str
     inputs: int
     actions: int
+    sees_image: bool = False
+    """Whether each observation is one array of bytes, which the network takes scaled to [0, 1]."""
 
 
 class ActorCritic(nn.Module):

@@ -15,7 +15,7 @@ from trl_ext.errors import InputError
 
 
 class Policy:
-    """Takes one observation as its environment gives it. `space` is needed where that is not a vector or a board."""
+    """Takes one observation as its environment gives it. `space` is needed where that is not an array."""
 
     def __init__(self, network: ActorCritic) -> None:
         self.network = network
@@ -23,6 +23,8 @@ class Policy:
     @torch.no_grad()
     def probabilities(self, observation: Any, space: gym.Space | None = None) -> np.ndarray:
         task = self.network.task
+        if space is None and task.sees_image:  # a flat one, such as Atari's RAM, would otherwise pass unscaled
+            space = gym.spaces.Box(0, 255, (task.inputs,), np.uint8)
         seen = np.array(observation, dtype=np.float32) if space is None else as_vector(space, observation)
         shape = (10, 10, task.inputs) if task.family == "minatar" else (task.inputs,)
         if seen.shape != shape:
