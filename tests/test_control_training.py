@@ -16,7 +16,7 @@ from trl_ext.cli import main
 from trl_ext.control import RePPOConfig, load_policy, train_reppo
 from trl_ext.control.gymnasium_envs import as_vector
 from trl_ext.errors import InputError
-from trl_ext.plots import figures
+from trl_ext.plots import figures, plot
 
 SMALL = {"env": "Cue-v0", "num_envs": 4, "rollout_length": 16, "minibatch_size": 32, "eval_episodes": 8}
 
@@ -152,6 +152,17 @@ def test_the_learning_rate_falls_by_update_and_fixes_the_budget(monkeypatch):
     assert rates == pytest.approx([1e-3, 1e-3, 5e-4, 5e-4])
     with pytest.raises(InputError, match="`total_steps` is 256"):
         train(anneal_learning_rate=True, epochs=1, resume=True, total_steps=256)
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    train("~/run")
+    assert load_policy("~/run").act(0, Cue.observation_space) in range(3)
+    assert plot("~/run", "~/plots") == [tmp_path / "home/plots/learning.png"]
+    main(["bandit", "--algorithms", "ucb", "--rounds", "1", "--output_dir=~/bandits"])
+    main(["recipes", "quickstart", "--output_dir=~/recipes"])
+    assert {path.name for path in Path("home").iterdir()} >= {"run", "plots", "bandits", "recipes"}
+    assert not Path("~").exists()
 
 
 def test_a_broken_reward_stops_the_run():

@@ -30,7 +30,7 @@ def run(arguments: Namespace, rest: Sequence[str]) -> None:
         if getattr(arguments, name) is not None:
             require_count(name, getattr(arguments, name))
     require_vacant(arguments.output_dir)
-    Path(arguments.output_dir).mkdir(parents=True, exist_ok=True)
+    Path(arguments.output_dir).expanduser().mkdir(parents=True, exist_ok=True)
 
     if arguments.teacher:
         trajectories = _teach(arguments, rest)

@@ -26,9 +26,8 @@ def main(argv: list[str]) -> None:
         comparison = compare(*compared)
         print(comparison)
         if arguments.output_dir:
-            comparison.save(
-                Path(arguments.output_dir, "comparison.json"), {"format": "trl-ext-comparison", "version": 1}
-            )
+            file = Path(arguments.output_dir, "comparison.json").expanduser()
+            comparison.save(file, {"format": "trl-ext-comparison", "version": 1})
     if arguments.output_dir:
         print(f"The results are in {arguments.output_dir}")
 

@@ -17,7 +17,7 @@ def main(argv: list[str]) -> None:
     if arguments.output_dir is None:
         _list(files)
     else:
-        _copy({Path(arguments.output_dir, name): path.read_bytes() for name, path in files.items()})
+        _copy({Path(arguments.output_dir, name).expanduser(): path.read_bytes() for name, path in files.items()})
 
 
 def _chosen(names: list[str]) -> dict[str, Path]:

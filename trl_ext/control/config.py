@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -95,7 +96,7 @@ class RePPOConfig:
         require_choice("algorithm", self.algorithm, ALGORITHMS)
         if not isinstance(self.env, str):
             raise InputError("`env` must be a name. Give your own environment one with `gymnasium.register`.")
-        self.output_dir = str(self.output_dir)
+        self.output_dir = os.path.expanduser(self.output_dir)
         self._fill(self._family_defaults)
         self._fill({"lam": self._usual_lam})
         retrying = "rollout" if self.family == "craftax" else "current"

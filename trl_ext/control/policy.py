@@ -45,7 +45,7 @@ def save_policy(network: ActorCritic, folder: Path) -> None:
 
 def load_policy(run: str | Path) -> Policy:
     """From a run's folder, onto the CPU."""
-    weights, header = read_tensors(Path(run, POLICY))
+    weights, header = read_tensors(Path(run, POLICY).expanduser())
     with torch.device("meta"):
         network = ActorCritic(Task(**header["task"]), header["algorithm"])
     network.load_state_dict(weights, assign=True)

@@ -45,7 +45,7 @@ def figures(
     if metrics and kinds and "learning" not in kinds:
         raise InputError("`metrics` chooses the panels of the learning curves. Add `learning` to `kinds`.")
 
-    results = read_all([Path(run) for run in _listed(runs)], _listed(labels))
+    results = read_all(_paths(runs), _listed(labels))
     from trl_ext.plots import kinds as draw  # matplotlib takes a second, which help and bad input are spared
 
     logs = [result for result in results if isinstance(result, Run)]
@@ -80,18 +80,23 @@ def plot(
 
     `output_dir` defaults to `plots/`, inside the folder if one is given, and in the working directory for several.
     """
-    paths, formats = [Path(run) for run in _listed(runs)], _listed(formats)
+    paths, formats = _paths(runs), _listed(formats)
     for suffix in formats or [None]:
         require_choice("formats", suffix, FORMATS)
     drawn = figures(paths, kinds=kinds, metrics=metrics, labels=labels, smooth=smooth)
     if output_dir is None:
         home = Path() if len(paths) > 1 else paths[0] if paths[0].is_dir() else paths[0].parent
         output_dir = home / "plots"
-    Path(output_dir).mkdir(parents=True, exist_ok=True)
-    files = {Path(output_dir, f"{kind}.{suffix}"): figure for kind, figure in drawn.items() for suffix in formats}
+    folder = Path(output_dir).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    files = {folder / f"{kind}.{suffix}": figure for kind, figure in drawn.items() for suffix in formats}
     for file, figure in files.items():
         figure.save(file)
     return list(files)
+
+
+def _paths(runs: Paths) -> list[Path]:
+    return [Path(run).expanduser() for run in _listed(runs)]
 
 
 def _listed(values: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """Regret of ReMax and its baselines on bandits drawn from the prior."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -45,7 +46,7 @@ class BanditConfig:
                 require_choice(name, value, choices)
         for name, least in (("arms", 2), ("rounds", 1), ("instances", 2), ("seed", 0)):
             require_count(name, getattr(self, name), least)
-        self.output_dir = self.output_dir and str(self.output_dir)
+        self.output_dir = self.output_dir and os.path.expanduser(self.output_dir)
         if "remax" not in self.algorithms:
             for name in ("retries", "remax_instances", "device"):
                 if getattr(self, name) is not None:
