@@ -23,6 +23,12 @@ from trl_ext.evaluation.policy import Policy
 logger = logging.getLogger("trl_ext")
 
 _VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+# Each overrides a model's own default, such as Qwen's repetition penalty.
+_PLAIN_SAMPLING: dict[str, Any] = {
+    **dict.fromkeys(("repetition_penalty", "typical_p"), 1.0),
+    **dict.fromkeys(("num_beams", "num_return_sequences"), 1),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size", "min_length", "min_new_tokens"), 0),
+}
 
 
 class TorchSpeaker:
@@ -34,8 +40,7 @@ class TorchSpeaker:
         self._policy, config = policy, policy.config
         is_greedy = config.temperature == 0
         filters = {"temperature": config.temperature, "top_p": config.top_p, "top_k": config.top_k}
-        # Set here, each overrides the model's own default, such as Qwen's repetition penalty.
-        self._generation = {"do_sample": not is_greedy, "repetition_penalty": 1.0, "num_beams": 1}
+        self._generation = _PLAIN_SAMPLING | {"do_sample": not is_greedy}
         self._generation |= filters | {"min_p": config.min_p} if not is_greedy else {}
         settings = GenerationConfig(**self._generation)
         self._sampler = Sampler(greedy=True) if is_greedy else Sampler.from_config(settings, config.temperature)
