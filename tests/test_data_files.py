@@ -50,6 +50,9 @@ SAVED = {
     "joined.csv": table(ROWS[:3]) + table([ROWS[0], *ROWS[3:]]),
     "fenced.csv": f"```csv\n{table()}```\n",
     "windows.jsonl": "\ufeff\n" + LINES.replace("\n", "\r\n\r\n"),
+    "mac.jsonl": LINES.replace("\n", "\r"),
+    "joined.jsonl": "".join(f"\ufeff{line}\n" for line in LINES.splitlines()),
+    "unicode.json": json.dumps(OBJECTS, indent=2).encode("utf-16"),
     "case.jsonl": LINES.replace('"question"', '"Question"', 2).replace('"answer"', '"ANSWER"', 3),
     "title.jsonl": "# Problems\n" + LINES,
     "unicode.tsv": table(delimiter="\t").encode("utf-16"),
@@ -135,7 +138,7 @@ def test_other_columns_keep_values_of_any_shape(values, batch):
     [
         ("a.csv", "question,answer\nQ,1\nQ,1,3\n", r"row 3 of a.csv: it has more cells .*\(question, answer\)"),
         ("a.csv", "question,answer,note\nQ,1,\nQ,1,3,\n", "row 3 of a.csv: it has more cells"),
-        ("a.csv", "question,answer\nQ,1\nQ" + ",1" * 20, "line 3 has more cells"),
+        ("a.csv", "question,answer\nQ,1\nQ" + ",1" * 20, "row 3 of a.csv: it has more cells"),
         ("a.csv", 'Title\nquestion,answer\n"Q,1\n"Q",2\n', "line 3 has a quote"),
         ("a.csv", 'question,answer\nQ,1\nQ,"2\nQ,3\n', "line 3 has a quote"),
         ("a.csv", "question,answer,Answer\nQ,1,2\n", "line 1 names the column `answer` twice"),

@@ -1,12 +1,9 @@
 """The rows of a file, one at a time, each value as it was written."""
 
-import codecs
+import json
 import os
-import shutil
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import pyarrow
@@ -42,27 +39,13 @@ def file_rows(file: Path, names: Collection[str]) -> Iterator[Row]:
             with pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as table:
                 yield from table_rows(table.iter_batches(TABLE_BATCH, use_threads=False))
         else:
-            with _in_utf8(file) as text:
-                yield from (csv_rows if file.suffix.lower() in (".csv", ".tsv") else json_rows)(text, names)
+            with file.open("rb") as raw:  # Excel's "Unicode text" and PowerShell's `>` write UTF-16
+                encoding = json.detect_encoding(raw.read(4))
+            yield from (csv_rows if file.suffix.lower() in (".csv", ".tsv") else json_rows)(file, encoding, names)
     except UnicodeDecodeError as error:
         raise InputError(f"Cannot read {file}: it is not UTF-8 text. Save it as UTF-8.") from error
     except (OSError, ValueError, RecursionError, pyarrow.ArrowException) as error:
         raise InputError(f"Cannot read {file}: {error}") from error
-
-
-@contextmanager
-def _in_utf8(file: Path) -> Iterator[Path]:
-    """Excel's "Unicode text" and PowerShell's `>` write UTF-16, with a byte-order mark."""
-    with file.open("rb") as raw:
-        is_utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    if not is_utf16:
-        yield file
-        return
-    with TemporaryDirectory() as folder:
-        copy = Path(folder, file.name)
-        with file.open(encoding="utf-16") as source, copy.open("w", encoding="utf-8") as target:
-            shutil.copyfileobj(source, target)
-        yield copy
 
 
 def table_rows(batches: Iterable[Any]) -> Iterator[Row]:

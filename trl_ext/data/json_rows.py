@@ -22,35 +22,36 @@ _DECODER = json.JSONDecoder(parse_float=WrittenFloat, parse_int=_integer, strict
 decode_json = _DECODER.decode
 
 
-def json_rows(file: Path, names: Collection[str]) -> Iterator[Row]:
+def json_rows(file: Path, encoding: str, names: Collection[str]) -> Iterator[Row]:
     """By what the file holds, not by its suffix: `Dataset.to_json` writes lines to any name."""
-    with file.open("rb") as raw:
-        opens_list = re.match(rb"(?:\xef\xbb\xbf)?\s*\[", raw.read(_CHUNK))
+    with file.open(encoding=encoding, errors="replace") as text:
+        opens_list = text.read(_CHUNK).lstrip().startswith("[")
     if opens_list:
-        with file.open(encoding="utf-8-sig") as text:
+        with file.open(encoding=encoding) as text:
             yield from _numbered(_list_items(text))
         return
-    lines = _lines(file)
+    lines = _lines(file, encoding)
     first, second = next(lines, None), next(lines, None)
     if first and file.suffix.lower() == ".json" and not (first.values and second):
-        yield from _numbered(_unwrapped(decode_json(file.read_text(encoding="utf-8-sig")), names))
+        yield from _numbered(_unwrapped(decode_json(file.read_text(encoding=encoding)), names))
     else:
         yield from filter(None, (first, second))
         yield from lines
 
 
-def _lines(file: Path) -> Iterator[Row]:
-    with file.open("rb") as lines:  # undecoded, so that a broken line costs only itself
+def _lines(file: Path, encoding: str) -> Iterator[Row]:
+    with file.open(encoding=encoding, errors="surrogateescape") as lines:  # so that a broken line costs only itself
         for number, line in enumerate(lines, 1):
             try:
-                text = line.decode().lstrip("\ufeff").strip()
+                line.encode()  # fails on bytes that were not decoded
+                text = line.lstrip("\ufeff").strip()
                 if text.startswith(("#", "//", "```")):
                     yield Row(f"line {number}", {}, skipped="comments and code fences")
                 elif text:
                     yield _row(f"line {number}", decode_json(text))
             except json.JSONDecodeError as error:
                 yield Row(f"line {number}", {}, f"bad JSON ({error.msg}: character {error.pos + 1})")
-            except UnicodeDecodeError:
+            except UnicodeEncodeError:
                 yield Row(f"line {number}", {}, "it is not UTF-8 text; save the file as UTF-8")
 
 
