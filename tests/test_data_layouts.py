@@ -9,6 +9,7 @@ from datasets import ClassLabel, Dataset
 from trl_ext import InputError
 from trl_ext.data import load_problems
 from trl_ext.data.loading import default_reward
+from trl_ext.rewards import choice_reward
 
 pytestmark = pytest.mark.usefixtures("data_cache")
 
@@ -118,6 +119,11 @@ def test_a_row_with_no_verified_generation_stays_without_a_trace(capsys):
         {"choices": {"text": ["x", "y"], "label": ["1", "2"]}, "answerKey": "2"},
         {"A": "x", "B": "y", "C": None, "answer": "B"},
         {"option_a": "x", "option_b": "y", "answer": "B"},
+        {"option_a": "x", "option_b": "y", "answer": "y"},
+        {"A": "x", "B": "y", "answer": "(B)"},
+        {"A": "x", "B": "y", "answer": "B. y"},
+        {"A": "x", "B": "y", "answer": "y"},
+        {"A": "x", "B": "y", "answer_index": 1},
         {"question": LISTED, "options": ["x", "y"], "answer": "B"},
     ],
 )
@@ -125,6 +131,17 @@ def test_multiple_choice(row):
     loaded = load({"question": "Q"} | row)
     assert [loaded[0][name] for name in ("prompt", "answer", "options")] == [[say("user", LISTED)], "B", ["x", "y"]]
     assert default_reward("rows.jsonl", loaded) == "choice"
+
+
+def test_lettered_columns_of_numbers_are_options_only_among_others():
+    greatest = {"question": "Q", "a": 1, "b": 2, "answer": 2}
+    assert list(load(greatest)["answer"]) == ["2"]
+    assert list(load(greatest, {"question": "Q", "a": "x", "b": "y", "answer": "x"})["answer"]) == ["B", "A"]
+
+
+def test_each_acceptable_option_is_rewarded():
+    [row] = load({"question": "Q", "A": "x", "B": "y", "C": "z", "answers": ["A", "C"]})
+    assert choice_reward(["A", "B", "C"], **{name: [value] * 3 for name, value in row.items()}) == [1, 0, 1]
 
 
 def test_a_class_label_is_its_name():
@@ -154,6 +171,7 @@ def test_named_columns():
         ([{"prompt": "Solve.", "question": q, "answer": 1} for q in "PQ"], {}, "`prompt` is the same.*`question`"),
         ([{"question": "Q", "options": ["x", "y"], "answer": 1}], {}, "Line 1 .* `answer_index`"),
         ([{"question": "Q", "options": ["x", "y"], "answer": "C"}], {}, "one of its 2 options"),
+        ([{"question": "Q", "option_a": "x", "option_b": "y", "answer": 1}], {}, "Line 1 .* `answer_index`"),
         ([{"question": "Q", "options": "x or y", "answer": "B"}], {}, "options as one text"),
         ([{"question": "Q", "answer": 1}], {"split": "test"}, "has no splits"),
     ],

@@ -132,6 +132,13 @@ def test_rewards():
     assert [t.reward for t in read(*({**GOOD, "reward": r} for r in rewards))] == [0, 0.5, -1, 1, 0, None, None]
 
 
+def test_names_match_in_any_case_and_a_comment_is_no_trajectory(caplog):
+    row = {"Question": "Where?", "TRAJECTORY": SEARCH + ANSWER, "Reward": 0}
+    Path("rows.jsonl").write_text(f"// From the teacher\n{json.dumps(row)}\n")
+    assert read_trajectories("rows.jsonl") == [Trajectory("Where?", (SEARCH, ANSWER), 0.0)]
+    assert not caplog.messages
+
+
 def test_a_closing_observation_is_only_a_reward():
     turns = LAYOUTS["ReAct"]["messages"]
     row = {"messages": [*turns, say("user", "Observation: Episode finished, reward = False")]}

@@ -1,6 +1,7 @@
 """Multiple-choice problems."""
 
 import re
+from collections.abc import Collection
 from string import ascii_uppercase
 from typing import Any
 
@@ -38,6 +39,12 @@ def with_options(question: str, options: list[str]) -> str:
     if all(any(f"{letter}{mark} {text}" in question for mark in ".):") for letter, text in lettered):
         return question
     return f"{question.rstrip()}\n\n" + "\n".join(f"{letter}. {text}" for letter, text in lettered)
+
+
+def is_lettered(answer: str, letters: Collection[str]) -> bool:
+    """Whether it gives one of these lower-case letters, as `b`, `(B)` and `B. Paris` do."""
+    mark = _LETTER.fullmatch(answer.strip()) or _LABEL.match(answer.strip())
+    return mark is not None and mark[1].lower() in letters
 
 
 def answer_letter(answer: str, options: dict[str, str], is_index: bool) -> str:

@@ -1,12 +1,12 @@
 """Which columns of a source hold its problems, answers and worked solutions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from itertools import takewhile
 from string import ascii_lowercase
 from typing import Any
 
-from trl_ext.data.rows import listed, plain_name
+from trl_ext.data.rows import as_text, by_plain_name, listed, plain_name
 from trl_ext.errors import InputError, suggest
 
 # Each in order of preference.
@@ -49,6 +49,8 @@ class Layout:
     is_trace_named: bool
     letters: Mapping[str, str]
     """The column of each option, where they have their own: `a` or `option_a`."""
+    are_letters_options: bool
+    """If not, only in a row whose answer is a letter: `a` and `b` may be the numbers of a sum."""
     renamed: Mapping[str, str]
 
     def kept_name(self, column: str) -> str | None:
@@ -103,7 +105,19 @@ def find_layout(rows: Sequence[Mapping[str, Any]], named: Columns, source: str) 
     prefix = next((prefix for prefix in ("option_", "choice_") if f"{prefix}a" in names), "")
     letters = {letter: prefix + letter for letter in takewhile(lambda c: prefix + c in names, ascii_lowercase)}
     renamed = {name: f"source_{name}" for name in _TAKEN_FOR_CHATS if not all(_is_chat(r.get(name)) for r in rows)}
-    return Layout(problem, answer, traces, bool(trace), letters, renamed)
+    are_options = bool(prefix) or answer == "answer_index" or _are_answers_among(letters, answer, rows)
+    return Layout(problem, answer, traces, bool(trace), letters, are_options, renamed)
+
+
+def _are_answers_among(columns: Collection[str], answer: str | None, rows: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether each answer repeats one of these columns. Numbers alone prove nothing: it may be the greatest of them."""
+    has_words = False
+    for row in map(by_plain_name, rows if answer and columns else ()):
+        if text := (as_text(cell(row, str(answer))) or "").strip():
+            if text not in ((as_text(row.get(column)) or "").strip() for column in columns):
+                return False
+            has_words |= any(map(str.isalpha, text))
+    return has_words
 
 
 def _refuse_constant(problem: str, rows: Sequence[Mapping[str, Any]], source: str) -> None:
@@ -115,10 +129,6 @@ def _refuse_constant(problem: str, rows: Sequence[Mapping[str, Any]], source: st
             f"`{problem}` is the same in the first {len(rows)} rows of {source}, while `{varied[0]}` differs. "
             "Name the column of problems in `prompt_column`."
         )
-
-
-def by_plain_name(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {plain_name(column): value for column, value in row.items()}
 
 
 def cell(row: Mapping[str, Any], name: str) -> Any:

@@ -9,10 +9,10 @@ from typing import Any
 from trl_ext.data import solutions
 from trl_ext.data.cells import unpacked
 from trl_ext.data.chat_steps import Message
-from trl_ext.data.choices import answer_letter, read_options, with_options
-from trl_ext.data.layouts import CHATS, OPTIONS, SOLUTIONS, Columns, Layout, by_plain_name, cell, find_layout
+from trl_ext.data.choices import answer_letter, is_lettered, read_options, with_options
+from trl_ext.data.layouts import CHATS, OPTIONS, SOLUTIONS, Columns, Layout, cell, find_layout
 from trl_ext.data.prompts import Messages, split_prompt, with_system_prompt
-from trl_ext.data.rows import Row, listed, plain_name
+from trl_ext.data.rows import Row, by_plain_name, listed, plain_name
 from trl_ext.errors import InputError
 
 _ROWS_FOR_LAYOUT = 500
@@ -211,5 +211,6 @@ class ProblemReader:
             if isinstance(values.get(name), str) and len(answer) == 1 and answer.isalpha():
                 raise InputError(f"has its options as one text in `{name}`. Give a JSON list, or columns A, B, C")
         letters = self._layout.letters
-        # Unless the answer is one of them, `a` and `b` may be the numbers of a sum.
-        return read_options({letter: values.get(name) for letter, name in letters.items()}) if answer in letters else {}
+        if self._layout.are_letters_options or (answers and is_lettered(answers[0], letters)):
+            return read_options({letter: values.get(name) for letter, name in letters.items()})
+        return {}

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -46,6 +47,10 @@ def as_text(value: Any) -> str | None:
 def plain_name(column: str) -> str:
     """`Final Answer` and `finalAnswer` are `final_answer`."""
     return re.sub(r"[\s-]+|(?<=[a-z]{2})(?=[A-Z][a-z])", "_", column.strip()).lower()
+
+
+def by_plain_name(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {plain_name(column): value for column, value in row.items()}
 
 
 def listed(columns: Any, most: int = 20) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from trl_ext.data.chat_steps import chat_steps, read_messages
 from trl_ext.data.files import existing_file, file_rows
-from trl_ext.data.rows import Row
+from trl_ext.data.rows import Row, by_plain_name
 from trl_ext.data.tagged_steps import closing_step, split_calls
 from trl_ext.errors import InputError, printable
 from trl_ext.tools.trajectory import Trajectory
@@ -28,6 +28,8 @@ def read_trajectories(path: str | os.PathLike[str]) -> list[Trajectory]:
     trajectories: list[Trajectory] = []
     first_fault, left_out = "it has no rows", 0
     for row in file_rows(existing_file(path, _SUFFIXES), (*_QUESTIONS, *_TEXTS, *_CHATS)):
+        if row.skipped:
+            continue
         try:
             trajectories.append(_trajectory(row))
         except ValueError as error:
@@ -45,9 +47,9 @@ def read_trajectories(path: str | os.PathLike[str]) -> list[Trajectory]:
 
 
 def _trajectory(read: Row) -> Trajectory:
-    if read.fault or read.skipped:
-        raise InputError(read.fault or "it is a comment")
-    row = read.values
+    if read.fault:
+        raise InputError(read.fault)
+    row = by_plain_name(read.values)
     question, text, reward = _first(row, _QUESTIONS), _first(row, _TEXTS), _first(row, _REWARDS)
     if chat := _first(row, _CHATS) or (text if isinstance(text, list) else None):
         turns = read_messages(chat)
@@ -60,7 +62,7 @@ def _trajectory(read: Row) -> Trajectory:
         steps.append(closing_step(rest, any_reply=False))
     else:
         expected = ", ".join(f"`{name}`" for name in (*_TEXTS, *_CHATS))
-        raise InputError(f"it has no text or messages in any of {expected}; its columns are {list(row)[:12]}")
+        raise InputError(f"it has no text or messages in any of {expected}; its columns are {list(read.values)[:12]}")
     if not isinstance(question, str) or not question.strip():
         raise InputError("it has no text in `question`, and no opening message of the user")
     return Trajectory(question.strip(), tuple(steps), _reward(reward))

@@ -30,11 +30,12 @@ def choice_reward(
     still_thinking: Column = None,
     options: Column = None,
     prompts: Column = None,
+    answer_aliases: Column = None,
     **_: Any,
 ) -> list[float | None]:
-    """1.0 where a completion picks the letter in `answer` and no other, 0.0 where not, `None` if that is no letter."""
+    """1.0 where a completion picks one letter, that of `answer` or an alias; 0.0 where not; `None` with no letter."""
     picked = picked_letters(replies(completions, still_thinking), options, prompts)
-    golds = map(gold_letters, references(answer, None, len(completions)))
+    golds = map(gold_letters, references(answer, answer_aliases, len(completions)))
     return [float(letter in gold) if gold else None for letter, gold in zip(picked, golds, strict=True)]
 
 
