@@ -24,15 +24,6 @@ class Matcher:
 
     def _matches(self, gold: str, answers: Sequence[str]) -> bool:
         wanted, given = read_form(gold), [read_form(answer) for answer in answers]
-        if (
-            (value := wanted.quantity.value)
-            and "/" not in value
-            and "frac" not in value
-            and plain_number(value) is not None
-        ):
-            values = (item.quantity.value for form in given for item in _items(form))
-            if any(map(has_undone_arithmetic, values)):
-                return False
         # Several answers are either candidates that must all be right, or the parts of the gold.
         if all(self._same(wanted, form) for form in given):
             return True
@@ -106,6 +97,8 @@ class Matcher:
             return False
         if any(a and b and a != b for a, b in ((gold.unit, given.unit), (gold.base, given.base))):
             return False
+        if _is_left_undone(gold.value, given.value):
+            return False
         if gold.is_percentage == given.is_percentage:
             return self._same_value(gold.value, given.value)
         # A question that asks for a percentage may have a bare gold, but a gold below 1 is a fraction of the whole.
@@ -131,6 +124,13 @@ def as_share(quantity: Quantity) -> str:
     if not quantity.is_percentage:
         return quantity.value
     return f"{quantity.value}e-2" if re.fullmatch(r"-?[\d.]+", quantity.value) else f"({quantity.value})/100"
+
+
+def _is_left_undone(gold: str, given: str) -> bool:
+    """Only a gold that is a number asks for one. A gold such as 4/2 shows that a fraction need not be reduced."""
+    if plain_number(gold) is None or (re.search("/|frac", gold) and plain_number(given) is not None):
+        return False
+    return has_undone_arithmetic(given)
 
 
 def _items(form: Form) -> tuple[Form, ...]:

@@ -7,7 +7,7 @@ from fractions import Fraction
 _DECIMAL = re.compile(r"(\d+(?:\.\d*)?|\.\d+)(?:[eE]([-+]?\d{1,3})|(?:\\times|\\cdot|\*)10\^(\d|\{[-+]?\d{1,3}\}))?")
 _FRACTION = re.compile(r"(?:(\d+)(?=\\))?(?:\\frac\{(-?\d+)\}\{(-?\d+)\}|(\d+)/(\d+))")
 _REPEATING = re.compile(r"(\d*)\.(\d*)\\overline\{(\d+)\}")
-_UNDONE = re.compile(r"[\d})] ?(?:[-+*]|\\times|\\cdot|\\div) ?(?:[\d(]|\\frac)")
+_UNDONE = re.compile(r"(?:[\d})\]%]|\d\|) ?(?:[-+*]|\\times|\\cdot|\\div)[-+ |\[{]*(?:\.?\d|\(|\\frac)")
 
 
 def plain_number(text: str) -> Fraction | None:
@@ -40,7 +40,10 @@ def number_key(value: Fraction) -> str:
 
 
 def has_undone_arithmetic(text: str) -> bool:
-    """Whether it still adds or multiplies numbers, or is a division like 48/2. A form with a power counts as closed."""
-    if division := re.fullmatch(r"-?(\d+) ?/ ?([1-9]\d*)", text):
-        return int(division[1]) % int(division[2]) == 0
+    """Whether it still adds or multiplies numbers, or is a division like 48/2 or 1.5/2.
+
+    A form with a power counts as closed, and so does a function of one number, such as a root or an absolute value.
+    """
+    if re.fullmatch(r"[\d.]+(?:/[\d.]+)+", division := re.sub(r"[-() ]", "", text)) and not _UNDONE.search(text):
+        return (quotient := plain_number(division)) is None or quotient.denominator == 1
     return "^" not in text and bool(_UNDONE.search(text))

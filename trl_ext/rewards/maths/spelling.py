@@ -91,7 +91,7 @@ _RULES: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"(?<![\d.^_])(\d+) (\d+)/(\d+)": r"\1\\frac{\2}{\3}",
     r"(?<![\d.])(?<!\d )\d{1,3}(?: \d{3})+(?!\d)": lambda number: number[0].replace(" ", ""),
     # The parser takes 2(3) for a mixed number, and adds.
-    r"(?<![\d_^])(\d+\)?) ?(?=\((?:\d+(?:/\d+)?|\\frac\{\d+\}\{\d+\})\))": r"\1\\cdot",
+    r"(?<![\d_^])(\d+\)?) ?(?=\(-?(?:[\d.]+(?:/\d+)?|\\frac\{\d+\}\{\d+\})\))": r"\1\\cdot",
 }
 _COMPILED = [(re.compile(pattern), replacement) for pattern, replacement in _RULES.items()]
 
