@@ -152,3 +152,18 @@ def test_a_short_answer_may_be_corrected_or_typeset_differently():
     replies = ["<answer>Rome</answer> Wait, no. <answer>Paris</answer>", "Beyonce\u0301", "1990-1995"]
     replies += ["I reply between <answer> and </answer>. <answer>Oslo</answer>"]
     assert exact_match_reward(replies, ["Paris", "Beyonc\u00e9", "1990\u20131995", "Oslo"]) == [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("\u22123", "-3", "3"),
+        ("\u20133", "-3", "3"),
+        (r"-\$5", "-5", "5"),
+        ("-.5", "-.5", ".5"),
+        (".5", ".5", "5"),
+        (r"\frac{1}{12}", "1/12", r"\frac{11}{2}"),
+    ],
+)
+def test_a_number_in_a_short_answer_keeps_its_sign_point_and_bar(answer, right, wrong):
+    assert exact_match_reward([rf"\boxed{{{answer}}}"] * 2, [right, wrong]) == [1, 0]

@@ -12,7 +12,10 @@ from trl_ext.rewards.latex import unwrapped
 from trl_ext.rewards.rows import Column, references, replies
 
 # A number keeps its sign, point and fraction bar, or -3 would equal 3.
-_PUNCTUATION = re.compile(rf"((?<!\w)-(?=\d)|(?<=\d)[./](?=\d))|[{re.escape(string.punctuation)}\u2010-\u201f]")
+_WITHIN_NUMBER = r"(?<!\w)-(?=[\\$.]*\d)|(?<![\w.])\.(?=\d)|(?<=\d)[./](?=\d)"
+_PUNCTUATION = re.compile(rf"({_WITHIN_NUMBER})|[{re.escape(string.punctuation)}\u2010-\u201f]")
+_MINUS = re.compile("[\u2013\u2212]")
+_FRACTION = re.compile(r"(?<!\d)\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _VERDICTS = (["yes"], ["no"], ["noanswer"])
 
 Grader = Callable[[str, Sequence[str]], float]
@@ -58,7 +61,8 @@ def _scores(grader: Grader, texts: Sequence[str], answer: Column, aliases: Colum
 
 
 def _words(text: str) -> list[str]:
-    words = _PUNCTUATION.sub(r"\1", unicodedata.normalize("NFKC", unwrapped(text)).lower()).split()
+    plain = _FRACTION.sub(r"\1/\2", _MINUS.sub("-", unicodedata.normalize("NFKC", unwrapped(text))))
+    words = _PUNCTUATION.sub(r"\1", plain.lower()).split()
     return [word for word in words if word not in ("a", "an", "the")] or words or text.split()
 
 
