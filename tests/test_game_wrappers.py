@@ -127,6 +127,27 @@ def test_a_mix_passes_everything_on_and_does_not_bias_layouts():
     assert len({mix.reset(seed=seed)[0] for seed in range(100)}) == 8
 
 
+def test_a_mix_closes_each_environment_that_it_started_once():
+    closed = []
+
+    class Closing(Echo):
+        def close(self):
+            closed.append(self)
+
+    mix = Mix([Closing])
+    mix.close()
+    for seed in range(2):
+        mix.reset(seed=seed)
+    mix.close()
+    mix.close()
+    assert len(closed) == len(set(closed)) == 2
+
+    broken = Mix([partial(Sokoban, size=1)])
+    with pytest.raises(InputError, match="`size`"):
+        broken.reset(seed=0)
+    broken.close()
+
+
 @pytest.mark.parametrize(
     ("text", "reasoning"),
     [

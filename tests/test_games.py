@@ -256,9 +256,10 @@ def test_boxoban_files(samples, name):
     assert {Sokoban.from_text(text).reset(seed=seed)[0] for seed in range(200)} == set(expected)
 
 
-def test_a_level_file_saved_on_windows():
+def test_a_level_file_saved_on_windows(monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
     Path("levels.txt").write_text(f"; 0\n{CORRIDOR} \n; 1\n{CORRIDOR}", encoding="utf-8-sig", newline="\r\n")
-    assert read_levels("levels.txt") == [CORRIDOR, CORRIDOR]
+    assert read_levels("~/levels.txt") == [CORRIDOR, CORRIDOR]
 
 
 @pytest.mark.parametrize(

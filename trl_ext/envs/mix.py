@@ -1,6 +1,7 @@
 """Several environments in one run."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from trl_ext.envs.protocol import Env, Info, Step, close, reset, step
 from trl_ext.envs.seeding import or_fresh, stream
@@ -19,12 +20,15 @@ class Mix:
             require_number("weight", weight, 0)
         if len(self.weights) != len(factories) or not any(self.weights):
             raise InputError(f"A mix of {len(factories)} needs as many weights, not all zero, but has {self.weights}.")
+        self._env: Any = None  # until `reset` picks one
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[str, Info]:
+        self.close()
         choice = stream("mix", or_fresh(seed))
-        self._env: Env = self
-        while isinstance(self._env, Mix):  # left to itself, an inner mix would repeat the outer one's draw
-            self._env = choice.choices(self._env.factories, self._env.weights)[0]()
+        picked: Env = self
+        while isinstance(picked, Mix):  # left to itself, an inner mix would repeat the outer one's draw
+            picked = choice.choices(picked.factories, picked.weights)[0]()
+        self._env = picked
         text, info = reset(self._env, seed, options)
         return text, {"name": type(self._env).__name__, **info}
 
@@ -32,4 +36,5 @@ class Mix:
         return step(self._env, reply)
 
     def close(self) -> None:
-        close(self._env)
+        played, self._env = self._env, None
+        close(played)

@@ -33,7 +33,7 @@ class Level:
 def read_levels(path: str | Path) -> list[str]:
     """The text of each level in a file, such as one of Boxoban's. All are checked."""
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
+        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
         parse_levels(text)
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read {path} as UTF-8 text: {error}") from error
