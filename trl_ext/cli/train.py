@@ -117,8 +117,6 @@ def build_trainer(settings: Settings) -> GRPOTrainer:
     rewards = engine.reward_funcs or ([] if env else [default_reward(str(settings.data.dataset_name), train_dataset)])
     loading = {"revision": model.model_revision, "dtype": model.dtype, "attn_implementation": model.attn_implementation}
     args.model_init_kwargs = {k: v for k, v in loading.items() if v is not None} | (args.model_init_kwargs or {})
-    if peft_config := trl.get_peft_config(model):
-        peft_config.revision = args.model_init_kwargs.get("revision")  # or the adapter is later loaded onto `main`
     deciding = engine.pass_reward
     trainer = GRPOTrainer(
         model.model_name_or_path,
@@ -127,7 +125,7 @@ def build_trainer(settings: Settings) -> GRPOTrainer:
         train_dataset,
         eval_dataset,
         processing_class=_tokenizer(settings) if engine.chat_template_path else None,
-        peft_config=peft_config,
+        peft_config=trl.get_peft_config(model),
         quantization_config=trl.get_quantization_config(model),
         plugins=engine.plugins(),
         env=env,

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import trl
+from accelerate.utils import is_peft_model
 from datasets import Dataset
 from torch import Tensor, nn
 
@@ -104,6 +105,9 @@ class GRPOTrainer(ResumingTrainer, PublishingTrainer):
         settings.check_settings(self, self._stages)
         for each in filter(None, (self.model, self.ref_model)):
             keep_4bit_layout(each)
+        if isinstance(model, str) and is_peft_model(self.model):  # or the adapter is later loaded onto `main`
+            adapter = self.model.active_peft_config
+            adapter.revision = (self.args.model_init_kwargs or {}).get("revision", adapter.revision)
         self._set_up_vllm()
         self._context_length = context_length(self.model)
         if env is not None:
