@@ -22,6 +22,7 @@ from tiny_models import TEXT, load_model, make_tokenizer
 from trl_ext import InputError, compare, evaluate
 from trl_ext.cli import main
 from trl_ext.engine import cpu_linear
+from trl_ext.envs import Mix, ToolEnv
 from trl_ext.evaluation.identity import identity
 from trl_ext.rewards import math_reward
 
@@ -261,6 +262,14 @@ def test_two_environments_are_told_apart(tiny):
     play(env=lambda: Digits(1), num_samples=5)
     with pytest.raises(InputError, match="grader of states was"):
         play(env=lambda: Digits(2))
+
+
+def test_a_mix_of_tool_environments_is_asked_a_files_questions(tiny):
+    Path("sums.jsonl").write_text('{"question": "1+1", "solution": "#### 2"}')
+    tools = partial(ToolEnv, {"search": str}, system="")
+    for name, env in {"alone": tools, "mixed": partial(Mix, [tools])}.items():
+        evaluate(tiny(), "sums.jsonl", env=env, output_dir=name, **SMALL)
+        assert len(saved(name, "sums")) == 4
 
 
 def test_unscored_problems_are_left_out_and_unscored_samples_are_wrong(tiny):

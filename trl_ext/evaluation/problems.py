@@ -15,6 +15,7 @@ from trl_ext.data.loading import default_reward, load_held_out, load_rows
 from trl_ext.data.prompts import with_system_prompt
 from trl_ext.data.word_problems import word_problems
 from trl_ext.envs.factory import reward_named
+from trl_ext.envs.mix import Mix
 from trl_ext.envs.protocol import Env, close
 from trl_ext.envs.tool_env import ToolEnv
 from trl_ext.episodes.config import LoopConfig
@@ -113,6 +114,8 @@ def _asks_questions(env: Callable[[], Env]) -> bool:
     part: Any = env()
     close(part)
     while part is not None and not isinstance(part, ToolEnv):  # wrappers keep what they wrap as `env`
+        if isinstance(part, Mix):
+            return any(map(_asks_questions, part.factories))
         part = getattr(part, "__dict__", {}).get("env")
     return part is not None
 
