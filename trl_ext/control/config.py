@@ -7,10 +7,8 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
 from trl_ext.errors import InputError, require_choice, require_count, require_flag, require_number
-from trl_ext.fields import setting
+from trl_ext.fields import setting, use_plain_numbers
 
 CRAFTAX = "Craftax-Symbolic-v1"
 # The paper tunes RND's learning rate and reward scale for each game.
@@ -37,19 +35,6 @@ _DEFAULTS: dict[str, tuple[Any, Any, Any]] = {
 def require_positive(name: str, value: float) -> None:
     if not (isinstance(value, Real) and 0 < float(value) < math.inf):
         raise InputError(f"`{name}` is {value!r}, but must be a finite number above 0.")
-
-
-def use_plain_numbers(config: object) -> None:
-    """Sweeps often give NumPy's, which pass every check and would only fail when the results are saved."""
-    for name, value in vars(config).items():
-        if isinstance(value, list | tuple):
-            setattr(config, name, type(value)(map(_plain, value)))
-        else:
-            setattr(config, name, _plain(value))
-
-
-def _plain(value: object) -> object:
-    return value.item() if isinstance(value, np.generic) else value
 
 
 @dataclass(kw_only=True)

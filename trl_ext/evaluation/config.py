@@ -4,11 +4,9 @@ import json
 from dataclasses import dataclass, fields
 from typing import Any
 
-import numpy as np
-
 from trl_ext.episodes.config import LoopConfig
 from trl_ext.errors import InputError, require_choice, require_count, require_flag, require_number
-from trl_ext.fields import setting
+from trl_ext.fields import setting, use_plain_numbers
 
 MOST_SAMPLES = 65_536
 _SHAPING_SAMPLES = (
@@ -52,8 +50,7 @@ class EvalConfig(LoopConfig):
     vllm_max_model_length: int | None = setting(None, "A shorter context than the model's.")
 
     def __post_init__(self) -> None:
-        # A sweep often gives NumPy's numbers, which would be saved as text.
-        vars(self).update({name: value.item() for name, value in vars(self).items() if isinstance(value, np.generic)})
+        use_plain_numbers(self)
         super().__post_init__()
         for name in ("num_samples", "max_completion_length"):
             require_count(name, getattr(self, name))

@@ -13,7 +13,7 @@ from accelerate.utils import gather_object
 from trl_ext.data.checks import column_of, first_row
 from trl_ext.engine.cycle import Cycle
 from trl_ext.errors import InputError, require_choice, require_number
-from trl_ext.measures import Tally, problem_key, scores_by_problem, tally
+from trl_ext.measures import Tally, problem_key, reaches, scores_by_problem, tally
 from trl_ext.rewards import REWARDS, unreadable_golds, vote_labels
 from trl_ext.rewards.golds import unbound
 from trl_ext.trainer.diagnostics import DiagnosingTrainer
@@ -125,7 +125,7 @@ class EvaluatingTrainer(DiagnosingTrainer):
         # A function that gives `None` does not apply to the row.
         lowest = [min((r for r in sample.rewards if not math.isnan(r)), default=None) for sample in group]
         correct = [
-            reward is not None and (reward >= self._pass_threshold - 1e-6 if sample.success is None else sample.success)
+            reward is not None and (reaches(reward, self._pass_threshold) if sample.success is None else sample.success)
             for reward, sample in zip(lowest, group, strict=True)
         ]
         if self._env is not None:

@@ -11,11 +11,11 @@ from tqdm import trange
 
 from trl_ext.control.bandits.posteriors import POSTERIORS, Posterior
 from trl_ext.control.bandits.strategies import ReMax, softmax, thompson, ucb
-from trl_ext.control.config import require_positive, use_plain_numbers
+from trl_ext.control.config import require_positive
 from trl_ext.control.devices import derived_seed, pick_device
 from trl_ext.control.files import stamped, write_results
 from trl_ext.errors import InputError, require_choice, require_count
-from trl_ext.fields import setting
+from trl_ext.fields import setting, use_plain_numbers
 
 Strategy = Callable[[Posterior], np.ndarray]
 _BASELINES: dict[str, tuple[str, Strategy]] = {
