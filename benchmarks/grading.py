@@ -84,15 +84,16 @@ def accuracy(samples, others=50):
     olympiad = [row["final_answer"][0] for row in read(samples / "olympiadbench.jsonl")]
     examples = json.loads((samples / "olympiadbench_scoring_examples.json").read_text(encoding="utf-8"))
     pairs = [(row["GT"], given) for row in examples for given in row["Ans"] if "precision" not in given]
-    cases = [row for row in read(samples / "grader_cases.jsonl") if not row["policy_choice"]]
     checks = {
         "MATH-500 golds": [(boxed(gold), gold, 1) for gold in answers],
         "MATH-500 worked solutions": [(row["solution"], row["answer"], 1) for row in problems],
         "OlympiadBench golds": [(boxed(gold), gold, 1) for gold in olympiad],
         "OlympiadBench pairs": [(boxed(given["answer"]), gold, given["equal"]) for gold, given in pairs],
-        "Grader cases": [(row["completion"], row["gold"], row["expected"]) for row in cases],
         "GSM8K labels": gsm8k_solutions(samples),
     }
+    if (samples / "grader_cases.jsonl").exists():  # the one file that is not public
+        cases = [row for row in read(samples / "grader_cases.jsonl") if not row["policy_choice"]]
+        checks["Grader cases"] = [(row["completion"], row["gold"], row["expected"]) for row in cases]
     for name, rows in checks.items():
         texts, golds, labels = zip(*rows, strict=True)
         agreed = sum(reward == label for reward, label in zip(math_reward(texts, golds), labels, strict=True))

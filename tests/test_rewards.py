@@ -159,6 +159,8 @@ def test_olympiadbench_scoring_examples(samples):
 
 
 def test_grader_cases(samples):
+    if not (samples / "grader_cases.jsonl").exists():
+        pytest.skip("needs grader_cases.jsonl, which is not public")
     rows = read(samples / "grader_cases.jsonl")
     rewards = math_reward([row["completion"] for row in rows], [row["gold"] for row in rows])
     assert rewards == [row["expected"] for row in rows]
