@@ -10,11 +10,17 @@ import pytest
 
 
 @pytest.fixture
-def studies(monkeypatch):
+def studies(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
-    command = importlib.import_module("studies.__main__")
+    command, cipher, small_model = (
+        importlib.import_module(f"studies.{m}") for m in ("__main__", "cipher", "small_model")
+    )
+    stand_in = str(tmp_path / "stand-in for SmolLM2")
+    for each in small_model.untrained([*cipher.Cipher.tokens, *(f" {word}" for word in cipher.SPELT)]):
+        each.save_pretrained(stand_in)
     for name, study in command.STUDIES.items():
-        monkeypatch.setattr(study.budget.task, "pretraining_steps", 2)
+        plan = study.budget.task.pretraining
+        monkeypatch.setattr(study.budget.task, "pretraining", replace(plan, steps=2, model=plan.model and stand_in))
         small = {"training_problems": 2, "problems_per_step": 2, "held_out_problems": 1, "steps": 2, "evaluations": 1}
         monkeypatch.setitem(
             command.STUDIES, name, replace(study, budget=replace(study.budget, **small), rates=study.rates[:1])
@@ -23,7 +29,8 @@ def studies(monkeypatch):
 
 
 def test_every_arm_of_every_study_runs(studies, tmp_path, capsys):
-    names = ["repo", "rl_plus", "ei", "starpo", "rapo", "combined"]  # the others differ only in their rates
+    # The others have these studies' arms.
+    names = ["repo", "rl_plus", "ei", "starpo_long", "rapo", "combined", "smollm2_repo"]
     studies.main([*names, "--seeds", "1", "--output_dir", str(tmp_path)])
     tables = dict(section.split("\n", 1) for section in capsys.readouterr().out.split("## ")[1:])
     for name in names:
@@ -32,11 +39,39 @@ def test_every_arm_of_every_study_runs(studies, tmp_path, capsys):
         assert (tmp_path / f"study_{name}.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_named_model_is_taught_the_task_and_only_an_unchanged_run_is_reused(studies, tiny, tmp_path):
-    study, runs = studies.STUDIES["repo"], studies.Runs(tmp_path, str(tiny()))
+def test_computed_pass_at_k_is_what_sampling_finds(studies):
+    from studies.small_model import teach, untrained
+    from studies.watch import Watch
+
+    model, tokenizer = untrained(["a", "b", "1", "2"])
+    # After `a`, the answer 1 is right two times in four, since 11 is not. After `b`, it is right one time in four.
+    replies = {"a": ["1", "1", "11", "2"], "b": ["1", "2", "2", "2"]}
+    teach(model, tokenizer, [[[p, f"{reply}<eos>"] for p in replies for reply in replies[p]]] * 150, 1e-2)
+    rows = {"words": [{"prompt": prompt, "answer": "1"} for prompt in replies]}
+    budget = replace(studies.STUDIES["smollm2_ei"].budget, samples=2000)
+    watch = Watch(budget, rows, tokenizer, seed=0, max_completion_length=4)
+    expected = [1 - ((1 / 2) ** k + (3 / 4) ** k) / 2 for k in (1, 2, 3)]
+    assert watch.computed(model)["words"][:3] == pytest.approx(expected, abs=0.005)
+    assert watch.sampled(model)["words"][:3] == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("scores", "collapsed", "steps"),
+    [([20, 40, 31, 29, 50], 100, 30), ([20, 14, 40, 10, 10], 100, 10), ([20, 40, 31, 60, 46], 0, 40)],
+)
+def test_a_run_collapses_when_it_first_falls_a_quarter_below_its_best(studies, scores, collapsed, steps):
+    from studies import readings
+
+    evaluations = [{"step": 10 * place, "pass": {"lakes": [score / 100]}} for place, score in enumerate(scores)]
+    run = {"evaluations": evaluations, "logs": [{}] * 40}
+    assert (readings.collapsed(run), readings.steps_to_collapse(run)) == (collapsed, steps)
+
+
+def test_only_an_unchanged_run_is_reused(studies, tmp_path):
+    study, runs = studies.STUDIES["repo"], studies.Runs(tmp_path)
     run = {"budget": study.budget, "arm": study.arms["RePO, recency"], "rate": 1e-3, "seed": 1, "part": "test"}
     first = runs.result(**run)
-    assert first["logs"][-1]["learning_rate"] == pytest.approx(3e-5)
+    assert first["logs"][-1]["learning_rate"] == pytest.approx(1e-3)
     assert first["logs"][-1]["replay/hit_rate"] == 1
     assert runs.result(**run) == first  # its timings too
 

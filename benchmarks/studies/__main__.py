@@ -27,25 +27,23 @@ def conduct(study, runs, seeds):
         trained = [runs.result(study.budget, arm, rates[name], seed, "test") for seed in seeds]
         pairs = zip(results[report.BASE], trained, strict=True)
         results[name] = [run | {"evaluations": base["evaluations"] + run["evaluations"]} for base, run in pairs]
-    return {name: rate * runs.rate_factor for name, rate in rates.items()}, results
+    return rates, results
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser("python -m benchmarks.studies", description=__doc__)
     parser.add_argument("studies", nargs="*", default=list(STUDIES), help=f"of {', '.join(STUDIES)}; by default all")
-    parser.add_argument("--model", help="a pre-trained model to teach the tasks to, in place of a new small one")
-    parser.add_argument("--seeds", type=int, nargs="+", help="by default 1 to 5, or 1 to 3 with --model")
+    parser.add_argument("--seeds", type=int, nargs="+", help="by default 1 to 5, or 1 to 3 on SmolLM2")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/studies"), help="finished runs are kept")
     options = parser.parse_args(arguments)
-    seeds = options.seeds or range(1, 4 if options.model else 6)
     if unknown := [name for name in options.studies if name not in STUDIES]:
         parser.error(f"There is no study named {unknown[0]}. Choose from {', '.join(STUDIES)}.")
-    if TUNING_SEED in seeds or len(set(seeds)) < len(seeds):
+    if (seeds := options.seeds) and (TUNING_SEED in seeds or len(set(seeds)) < len(seeds)):
         parser.error(f"The seeds must differ from each other and from {TUNING_SEED}, which tunes the rates.")
 
-    runs = Runs(options.output_dir, options.model)
+    runs = Runs(options.output_dir)
     for name in options.studies:
-        rates, results = conduct(STUDIES[name], runs, seeds)
+        rates, results = conduct(STUDIES[name], runs, seeds or STUDIES[name].seeds)
         report.draw(STUDIES[name], results, options.output_dir / f"study_{name}.png")
         print(f"\n## {name}\n\n{report.table(STUDIES[name], rates, results)}", flush=True)
 

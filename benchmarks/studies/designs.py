@@ -5,13 +5,13 @@ from dataclasses import replace
 from trl_ext import ExpectedImprovement, ExternalTraces
 
 from . import readings
-from .cipher import Cipher
+from .cipher import Cipher, SpeltCipher
 from .lake import Lake
 from .readings import last_logged, logged_panel, pass_column, pass_panel
 from .shelves import Shelves
 from .study import Arm, Budget, Column, Panel, Study
 
-CIPHER = Cipher()
+CIPHER, SPELT_CIPHER = Cipher(), SpeltCipher()
 RATES = (3e-4, 1e-3, 3e-3)
 LEARNING = Panel("Step", "Held-out pass@1 (%)", readings.learning_curve)
 SOONER = Column("Mean pass@1 over training", readings.mean_while_learning, is_compared=True)
@@ -146,6 +146,20 @@ STARPO = Study(
     panels=(LEARNING, logged_panel("Spread of rewards in a group", "reward_group_std")),
 )
 
+# Long enough, and at a rate high enough, for plain StarPO to peak and then decay.
+STARPO_LONG = replace(
+    STARPO,
+    budget=replace(STARPO.budget, training_problems=2400, steps=300, held_out_problems=512, evaluations=10),
+    rates=(3e-3,),
+    columns=(
+        STARPO.columns[0],
+        Column("Steps to collapse", readings.steps_to_collapse, ".0f", is_compared=True),
+        last_logged("Final entropy", "entropy"),
+        *STARPO.columns[1:],
+    ),
+    panels=(LEARNING, ENTROPY),
+)
+
 RAPO = Study(
     Budget(
         Shelves(),
@@ -170,11 +184,23 @@ RAPO = Study(
     panels=(LEARNING, logged_panel("Training success, with retrieval", "episodes/success")),
 )
 
+
+def on_smollm2(study, arms, **budget):
+    """The study cut down until a run takes minutes on a core. No arm is tuned: all have the CPU recipes' rate."""
+    budget = {"task": SPELT_CIPHER, "steps": 40, "problems_per_step": 4, "held_out_problems": 96} | budget
+    return replace(study, budget=replace(study.budget, **budget), arms=arms, rates=(3e-5,), seeds=(1, 2, 3))
+
+
+def some_arms(study, *names):
+    return {name: study.arms[name] for name in names}
+
+
 STUDIES = {
     "repo": REPO,
     "rl_plus": RL_PLUS,
     "ei": EI,
     "starpo": STARPO,
+    "starpo_long": STARPO_LONG,
     "rapo": RAPO,
     "combined": COMBINED,
     # Tuning gave these two studies' arms different rates, which hides what the methods themselves do.
@@ -182,4 +208,9 @@ STUDIES = {
     "rapo_one_rate": replace(RAPO, rates=(1e-3,)),
     # Tuning steers clear of collapse, so these arms also run at a rate above the grid.
     "starpo_stressed": replace(STARPO, rates=(1e-2,)),
+    "smollm2_repo": on_smollm2(
+        REPO, some_arms(REPO, "GRPO", "RePO, recency"), training_problems=16, problems_per_step=2
+    ),
+    "smollm2_rl_plus": on_smollm2(RL_PLUS, RL_PLUS.arms | some_arms(COMBINED, "Combined")),
+    "smollm2_ei": on_smollm2(EI, some_arms(EI, "GRPO", "Entropy bonus 0.02", "EI, retries 2", "EI, retries 4")),
 }

@@ -4,7 +4,7 @@ from itertools import product
 
 from trl_ext.envs import FrozenLake
 
-from .task import Task
+from .task import Pretraining, Task
 
 SIZE, TURNS, SLIP_PROBABILITY = 4, 5, 0.2
 LESSON_ACCURACY = 0.3
@@ -31,7 +31,7 @@ class CoordinateLake:
 
 class Lake(Task):
     tokens = (*(f" {symbol}{cell}" for symbol in "GOP" for cell in CELLS), *(f" {a}" for a in FrozenLake.actions))
-    pretraining_steps = 300
+    pretraining = Pretraining(steps=300)
     longest_completion = " Right P00" * TURNS
     env = CoordinateLake
 

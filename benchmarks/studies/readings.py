@@ -1,6 +1,7 @@
 """Numbers and curves from a run's result. Shares are in percent."""
 
 from functools import partial
+from itertools import accumulate
 from statistics import fmean
 
 from .study import Column, Panel
@@ -30,8 +31,12 @@ def mean_while_learning(run):
 
 
 def collapsed(run):
-    scores = list(learning_curve(run).values())
-    return 100 * any(score < COLLAPSE * max(scores[: i + 1]) for i, score in enumerate(scores)) if run["logs"] else None
+    return 100 * bool(_collapsed_steps(run)) if run["logs"] else None
+
+
+def steps_to_collapse(run):
+    """A run that never collapses counts its whole length."""
+    return min(_collapsed_steps(run), default=len(run["logs"])) if run["logs"] else None
 
 
 def effective_share(run):
@@ -65,6 +70,12 @@ def logged_panel(title, metric):
         return {logs[-1]["step"]: fmean(log[metric] for log in logs) for logs in windows}
 
     return Panel("Step", title, curve)
+
+
+def _collapsed_steps(run):
+    curve = learning_curve(run)
+    bests = accumulate(curve.values(), max)
+    return [step for step, best in zip(curve, bests, strict=True) if curve[step] < COLLAPSE * best]
 
 
 def _samples(run):

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import torch
 import trl
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 
 import trl_ext
 from trl_ext.drafts import drafted
@@ -21,25 +21,21 @@ from trl_ext.methods.rapo.buffer import write_buffer
 from .small_model import teach, untrained
 from .study import GROUP_SIZE, Arm
 from .task import END
+from .watch import Watch
 
-PRETRAINING_RATE = 3e-3
-PRETRAINED_RATE_FACTOR = 0.03
-"""Scales every rate for a model that is named, since those of the studies suit 100,000 parameters."""
 PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
 class Runs:
-    def __init__(self, folder, model_name=None):
-        self.folder, self.model_name = folder, model_name
-        self.rate_factor = PRETRAINED_RATE_FACTOR if model_name else 1
-        self.base = cache(self._base)
+    def __init__(self, folder):
+        self.folder, self.base = folder, cache(self._base)
 
     def untrained(self, budget, seed, part):
         return self.result(replace(budget, steps=0), Arm(), 0, seed, part)
 
     def result(self, budget, arm, rate, seed, part):
         """The training logs, and pass@k on the problems of `part` at each evaluation."""
-        base, rate = self.base(budget.task), rate * self.rate_factor
+        base = self.base(budget.task)
         rows, held_out = _problems(budget, seed, part)
         tokenizer = AutoTokenizer.from_pretrained(base)
         length = len(tokenizer.tokenize(budget.task.longest_completion)) + 1
@@ -57,41 +53,23 @@ class Runs:
         return json.loads(path.read_text())
 
     def _base(self, task):
-        rate = PRETRAINING_RATE * self.rate_factor
+        plan = task.pretraining
         # The first lessons stand for the rest, which are slow to draw.
-        facts = self.model_name, task.tokens, task.pretraining_steps, rate, _lessons(task, steps=8)
+        facts = plan, task.tokens, _lessons(task, steps=8)
         folder = self.folder / f"{type(task).__name__.lower()}-{_digest(facts)}"
         if not folder.exists():
-            model, tokenizer = _named(self.model_name) if self.model_name else untrained(task.tokens)
+            model, tokenizer = _named(plan.model) if plan.model else untrained(task.tokens)
             tokenizer.chat_template = PLAIN_TEMPLATE
-            _teach(model, tokenizer, _lessons(task, task.pretraining_steps), rate)
+            _teach(model, tokenizer, _lessons(task, plan.steps), plan.rate)
             for each in (model, tokenizer):
                 each.save_pretrained(folder.with_suffix(".partial"))
             folder.with_suffix(".partial").replace(folder)
         return folder
 
 
-class Watch(TrainerCallback):
-    def __init__(self, budget, held_out, tokenizer, **settings):
-        self.budget, self.held_out, self.evaluations = budget, held_out, []
-        self.settings = settings | {"tokenizer": tokenizer, "reward": budget.task.reward, "env": budget.task.env}
-        self.settings |= {"num_samples": budget.samples, "batch_size": 1024, "disable_tqdm": True}
-
-    def on_step_end(self, args, state, control, model, **_):
-        step = self.budget.steps - state.max_steps + state.global_step
-        if step % (self.budget.steps // self.budget.evaluations) == 0 and step < self.budget.steps:
-            self.evaluate(model, step)
-
-    def evaluate(self, model, step):
-        scores = trl_ext.evaluate(model, self.held_out, **self.settings).datasets
-        ks = range(1, self.budget.samples + 1)
-        passes = {kind: [each.metrics[f"pass@{k}"].value for k in ks] for kind, each in scores.items()}
-        self.evaluations.append({"step": step, "pass": passes})
-
-
 def _lessons(task, steps):
     rng = random.Random(0)
-    return [[task.lesson(rng) for _ in range(64)] for _ in range(steps)]
+    return [[task.lesson(rng) for _ in range(task.pretraining.lessons_per_step)] for _ in range(steps)]
 
 
 def _problems(budget, seed, part):

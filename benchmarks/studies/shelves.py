@@ -12,7 +12,7 @@ from trl_ext.envs import ToolEnv
 from trl_ext.methods.rapo.retrieval import NOTICE
 from trl_ext.tools.trajectory import Trajectory, result_text
 
-from .task import END, Task
+from .task import END, Pretraining, Task
 
 SHELVES = tuple("ABCD")
 TAUGHT_SHELVES = dict(zip(["white", "black", "brown", "grey"], SHELVES, strict=True))
@@ -45,7 +45,7 @@ class Shelves(Task):
         *(*ascii_lowercase, *digits, *SHELVES, *TAUGHT_SHELVES, *SHELF_BY_COLOUR, "colour", "none", "?"),
         *(SEARCH, "</search>", *result_text("|").split("|"), ANSWER, ANSWERED, HINT, HINTED),
     )
-    pretraining_steps = 300
+    pretraining = Pretraining(steps=300)
     longest_completion = f"{HINT}{SEARCH}colour</search>{result_text('none')}{HINTED}" * 4 + f"{ANSWER}none{ANSWERED}"
     env = Depot
 

@@ -22,7 +22,7 @@ def untrained(tokens):
 
 def teach(model, tokenizer, batches, learning_rate):
     """One step a batch, at a rate that falls to 0. A lesson is a list of texts: given, learnt, given, learnt, ..."""
-    optimizer = torch.optim.AdamW(model.parameters(), learning_rate)
+    optimizer = torch.optim.AdamW(model.parameters(), learning_rate, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, len(batches))
     texts = list({text for lessons in batches for lesson in lessons for text in lesson})
     encoded = dict(zip(texts, tokenizer(texts, add_special_tokens=False)["input_ids"], strict=True))

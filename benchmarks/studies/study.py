@@ -63,3 +63,4 @@ class Study:
     reference: str
     """The arm that the others are compared with."""
     panels: tuple[Panel, ...]
+    seeds: tuple[int, ...] = (1, 2, 3, 4, 5)

@@ -2,18 +2,30 @@
 
 import zlib
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 END = "<eos>"
 """Closes a lesson. A model with another end token gets its own."""
 
 
+@dataclass(frozen=True)
+class Pretraining:
+    steps: int
+    lessons_per_step: int = 64
+    rate: float = 3e-3
+    model: str | None = None
+    """The pre-trained model to teach, in place of a new small one."""
+
+
 class Task(ABC):
     tokens: tuple[str, ...]
     """The small model's vocabulary."""
-    pretraining_steps: int
+    pretraining: Pretraining
     longest_completion: str
     reward = None
     env = None
+    is_pass_computed = False
+    """From the right answer's probability, where sampling would take as long as training."""
 
     @abstractmethod
     def draw(self, kind, rng):
