@@ -16,7 +16,7 @@ def studies(monkeypatch, tmp_path):
         importlib.import_module(f"studies.{m}") for m in ("__main__", "cipher", "small_model")
     )
     stand_in = str(tmp_path / "stand-in for SmolLM2")
-    for each in small_model.untrained([*cipher.Cipher.tokens, *(f" {word}" for word in cipher.SPELT)]):
+    for each in small_model.untrained([*cipher.Cipher.tokens, "Code", *(f" {word}" for word in cipher.SPELT)]):
         each.save_pretrained(stand_in)
     for name, study in command.STUDIES.items():
         plan = study.budget.task.pretraining

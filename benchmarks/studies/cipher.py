@@ -15,7 +15,7 @@ LESSON_ACCURACY = 0.8
 
 
 class Cipher(Task):
-    taught = TAUGHT
+    taught, opening = TAUGHT, ""
     tokens = (*digits, *(f" {letter}" for letter in TAUGHT | UNTAUGHT | AMBIGUOUS), "=")
     pretraining = Pretraining(steps=600)
     longest_completion = "00000"
@@ -31,14 +31,16 @@ class Cipher(Task):
             "any": [self.taught | AMBIGUOUS | UNTAUGHT] * length,
         }[kind]
         word = [rng.choice(list(symbols)) for symbols in rng.sample(alphabets, length)]
-        prompt, answer = "".join(f" {s}" for s in word) + "=", "".join(self._read(s, rng) for s in word)
+        prompt = self.opening + "".join(f" {symbol}" for symbol in word) + "="
+        answer = "".join(self._read(symbol, rng) for symbol in word)
         return {"prompt": prompt, "answer": answer, "trace": answer}, prompt
 
     def lesson(self, rng):
         row = self.problem("any", "train", rng)
+        word = row["prompt"].removeprefix(self.opening).removesuffix("=").split()
         written = [
             digit if symbol not in UNTAUGHT and rng.random() < LESSON_ACCURACY else rng.choice(digits)
-            for symbol, digit in zip(row["prompt"].removesuffix("=").split(), row["answer"], strict=True)
+            for symbol, digit in zip(word, row["answer"], strict=True)
         ]
         return [row["prompt"], "".join(written) + END]
 
@@ -49,9 +51,10 @@ class Cipher(Task):
 
 
 class SpeltCipher(Cipher):
-    """For SmolLM2. The taught symbols are the digits' names, since with letters alone it learnt nothing in minutes."""
+    """For SmolLM2. The taught symbols are the digits' names, which it knows, so that teaching it takes minutes."""
 
     taught = SPELT
+    opening = "Code"  # it can hardly learn to read a text's first token
     longest_completion = "0000"
     is_pass_computed = True
-    pretraining = Pretraining(steps=200, lessons_per_step=16, rate=1e-4, model="HuggingFaceTB/SmolLM2-135M-Instruct")
+    pretraining = Pretraining(steps=150, lessons_per_step=16, rate=1e-4, model="HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -185,10 +185,11 @@ RAPO = Study(
 )
 
 
-def on_smollm2(study, arms, **budget):
-    """The study cut down until a run takes minutes on a core. No arm is tuned: all have the CPU recipes' rate."""
-    budget = {"task": SPELT_CIPHER, "steps": 40, "problems_per_step": 4, "held_out_problems": 96} | budget
-    return replace(study, budget=replace(study.budget, **budget), arms=arms, rates=(3e-5,), seeds=(1, 2, 3))
+def on_smollm2(study, arms):
+    """With few problems a step, a run takes minutes on a core. No arm is tuned: all have the CPU recipes' rate."""
+    problems = min(study.budget.problems_per_step, 4)
+    budget = replace(study.budget, task=SPELT_CIPHER, problems_per_step=problems, held_out_problems=96)
+    return replace(study, budget=budget, arms=arms, rates=(3e-5,), seeds=(1, 2, 3))
 
 
 def some_arms(study, *names):
@@ -208,9 +209,7 @@ STUDIES = {
     "rapo_one_rate": replace(RAPO, rates=(1e-3,)),
     # Tuning steers clear of collapse, so these arms also run at a rate above the grid.
     "starpo_stressed": replace(STARPO, rates=(1e-2,)),
-    "smollm2_repo": on_smollm2(
-        REPO, some_arms(REPO, "GRPO", "RePO, recency"), training_problems=16, problems_per_step=2
-    ),
+    "smollm2_repo": on_smollm2(REPO, some_arms(REPO, "GRPO", "RePO, recency")),
     "smollm2_rl_plus": on_smollm2(RL_PLUS, RL_PLUS.arms | some_arms(COMBINED, "Combined")),
     "smollm2_ei": on_smollm2(EI, some_arms(EI, "GRPO", "Entropy bonus 0.02", "EI, retries 2", "EI, retries 4")),
 }
