@@ -67,6 +67,14 @@ def test_a_run_collapses_when_it_first_falls_a_quarter_below_its_best(studies, s
     assert (readings.collapsed(run), readings.steps_to_collapse(run)) == (collapsed, steps)
 
 
+def test_an_arm_with_more_updates_is_watched_by_its_generations(studies, tmp_path):
+    study = studies.STUDIES["starpo_long"]
+    budget = replace(study.budget, steps=4, evaluations=2, problems_per_step=4, training_problems=16)
+    run = studies.Runs(tmp_path).result(budget, study.arms["Four updates a step"], 1e-3, 1, "test")
+    assert [log["step"] for log in run["logs"]] == [4, 8, 12, 16]
+    assert [each["step"] for each in run["evaluations"]] == [2, 4]
+
+
 def test_only_an_unchanged_run_is_reused(studies, tmp_path):
     study, runs = studies.STUDIES["repo"], studies.Runs(tmp_path)
     run = {"budget": study.budget, "arm": study.arms["RePO, recency"], "rate": 1e-3, "seed": 1, "part": "test"}

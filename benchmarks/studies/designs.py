@@ -9,7 +9,7 @@ from .cipher import Cipher, SpeltCipher
 from .lake import Lake
 from .readings import last_logged, logged_panel, pass_column, pass_panel
 from .shelves import Shelves
-from .study import Arm, Budget, Column, Panel, Study
+from .study import GROUP_SIZE, Arm, Budget, Column, Panel, Study
 
 CIPHER, SPELT_CIPHER = Cipher(), SpeltCipher()
 RATES = (3e-4, 1e-3, 3e-3)
@@ -117,6 +117,7 @@ EI = Study(
 )
 
 PLAIN_STARPO = {"filter_keep_fraction": 1, "use_critic": False, "epsilon_high": 0.2, "beta": 0.001}
+GRPO_VARIANT = PLAIN_STARPO | {"scale_rewards": "group"}
 CRITIC = {"use_critic": True, "critic_learning_rate": 1e-3}
 STARPO = Study(
     Budget(
@@ -130,8 +131,8 @@ STARPO = Study(
         evaluations=4,
     ),
     arms={
-        "StarPO": Arm("StarPO", PLAIN_STARPO | {"scale_rewards": "group"}),
-        "Filter alone": Arm("StarPO", PLAIN_STARPO | {"scale_rewards": "group", "filter_keep_fraction": 0.25}),
+        "StarPO": Arm("StarPO", GRPO_VARIANT),
+        "Filter alone": Arm("StarPO", GRPO_VARIANT | {"filter_keep_fraction": 0.25}),
         "Critic alone": Arm("StarPO", PLAIN_STARPO | CRITIC),
         "StarPO-S": Arm("StarPO", CRITIC),
     },
@@ -150,6 +151,13 @@ STARPO = Study(
 STARPO_LONG = replace(
     STARPO,
     budget=replace(STARPO.budget, training_problems=2400, steps=300, held_out_problems=512, evaluations=10),
+    arms={
+        **STARPO.arms,
+        # As many episodes as the filter keeps, but not chosen.
+        "Two lakes a step": Arm("StarPO", GRPO_VARIANT | {"per_device_train_batch_size": 2 * GROUP_SIZE}),
+        # The paper's updates are of one size, so a run without the filter makes four times as many.
+        "Four updates a step": Arm("StarPO", GRPO_VARIANT | {"steps_per_generation": 4}),
+    },
     rates=(3e-3,),
     columns=(
         STARPO.columns[0],

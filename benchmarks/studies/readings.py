@@ -66,8 +66,8 @@ def pass_panel(kind=None):
 
 def logged_panel(title, metric):
     def curve(run):
-        windows = [run["logs"][start : start + WINDOW // 2] for start in range(0, len(run["logs"]), WINDOW // 2)]
-        return {logs[-1]["step"]: fmean(log[metric] for log in logs) for logs in windows}
+        values, width = [log[metric] for log in run["logs"]], WINDOW // 2
+        return {end: fmean(values[end - width : end]) for end in range(width, len(values) + 1, width)}
 
     return Panel("Step", title, curve)
 

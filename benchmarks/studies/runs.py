@@ -88,12 +88,14 @@ def _train(model, tokenizer, budget, arm, rate, seed, rows, limits, watch):
         _teach(model, tokenizer, batches, rate)
     if supervised_steps == budget.steps:
         return []
+    updates = arm.settings.get("steps_per_generation", 1)
+    rows_per_update, steps = GROUP_SIZE * budget.problems_per_step // updates, budget.steps - supervised_steps
     with TemporaryDirectory() as scratch:
         settings = {
-            **{"num_generations": GROUP_SIZE, "per_device_train_batch_size": GROUP_SIZE * budget.problems_per_step},
-            **{"max_steps": budget.steps - supervised_steps, "learning_rate": rate, "lr_scheduler_type": "constant"},
+            **{"num_generations": GROUP_SIZE, "per_device_train_batch_size": rows_per_update},
+            **{"max_steps": steps * updates, "learning_rate": rate, "lr_scheduler_type": "constant"},
             **{"use_cpu": not torch.cuda.is_available(), "bf16": False, "gradient_checkpointing": False},
-            **{"seed": seed, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True},
+            **{"seed": seed, "logging_steps": updates, "save_strategy": "no", "disable_tqdm": True},
             **limits,
             **arm.settings,
         }

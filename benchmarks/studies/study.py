@@ -27,6 +27,7 @@ class Budget:
     """Of the task's problems, in equal shares."""
     training_problems: int
     steps: int
+    """Each is one generation, and one update unless an arm sets `steps_per_generation`."""
     problems_per_step: int
     held_out_problems: int
     """Of each kind."""

@@ -14,8 +14,9 @@ class Watch(TrainerCallback):
         self.settings |= {"num_samples": budget.samples, "batch_size": 1024, "disable_tqdm": True}
 
     def on_step_end(self, args, state, control, model, **_):
-        step = self.budget.steps - state.max_steps + state.global_step
-        if step % (self.budget.steps // self.budget.evaluations) == 0 and step < self.budget.steps:
+        steps_left, updates_left = divmod(state.max_steps - state.global_step, args.steps_per_generation)
+        step = self.budget.steps - steps_left
+        if steps_left and not updates_left and step % (self.budget.steps // self.budget.evaluations) == 0:
             self.evaluate(model, step)
 
     def evaluate(self, model, step):
