@@ -66,6 +66,7 @@ def test_a_format_reward_and_right_traces_do_not_pass_for_right_answers(tiny):
         ([constant, never], {}, 0),
         ([constant, never], {"pass_reward": "constant"}, 1),
         ([never], {"pass_threshold": 0}, 1),
+        ([never], {"pass_threshold": 1e-9}, 0),
         ([think_format_reward, constant], {}, 1),
         ([think_format_reward], {}, None),
     ],

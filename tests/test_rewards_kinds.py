@@ -100,6 +100,7 @@ KINDS = [
         [r"\sum_{k=1}^3 k = 6", r"\int_0^6 dx = 6", "E[X] = 6"],
         [r"\sum_{k=1}^3 k", r"\int_0^2 3 dx", r"\lim_{x \to 6} x", r"\gcd(12, 18)", r"\max(5, 6)"],
     ),
+    ("1, 5", ["5, 1", "x = 1, x = 5"], [r"3 \pm 2", r"\frac{6 \pm 4}{2}"]),
     (
         "12",
         ["|-12|", r"\sqrt{144}", r"\lfloor 12.5 \rfloor", r"-6 \times -2 = 12", "\uff11\uff12"],

@@ -45,7 +45,7 @@ def problem_key(row: Mapping[str, Any]) -> str:
 
 def reaches(reward: float, threshold: float) -> bool:
     """Allows for rounding: ten rewards of 0.1 add up to just under 1."""
-    return reward >= threshold - 1e-6
+    return reward >= threshold or math.isclose(reward, threshold, rel_tol=1e-6, abs_tol=1e-15)
 
 
 def tally(
