@@ -55,16 +55,13 @@ def test_computed_pass_at_k_is_what_sampling_finds(studies):
     assert watch.sampled(model)["words"][:3] == pytest.approx(expected, abs=0.03)
 
 
-@pytest.mark.parametrize(
-    ("scores", "collapsed", "steps"),
-    [([20, 40, 31, 29, 50], 100, 30), ([20, 14, 40, 10, 10], 100, 10), ([20, 40, 31, 60, 46], 0, 40)],
-)
-def test_a_run_collapses_when_it_first_falls_a_quarter_below_its_best(studies, scores, collapsed, steps):
-    from studies import readings
+def test_a_run_has_collapsed_if_it_ends_a_quarter_below_its_best(studies):
+    def run(*scores):
+        return {"evaluations": [{"step": i, "pass": {"lakes": [p]}} for i, p in enumerate(scores)], "logs": [{}]}
 
-    evaluations = [{"step": 10 * place, "pass": {"lakes": [score / 100]}} for place, score in enumerate(scores)]
-    run = {"evaluations": evaluations, "logs": [{}] * 40}
-    assert (readings.collapsed(run), readings.steps_to_collapse(run)) == (collapsed, steps)
+    study = studies.STUDIES["starpo"]
+    runs = [run(0.2, 0.4, 0.29), run(0.2, 0.14, 0.14), run(0.2, 0.4, 0.31), run(0.4, 0.1, 0.4), run(0.2, 0.3, 0.4)]
+    assert studies.report.table(replace(study, columns=study.columns[:1]), {}, {"StarPO": runs}).endswith("| 2 of 5 |")
 
 
 def test_an_arm_with_more_updates_is_watched_by_its_generations(studies, tmp_path):

@@ -15,6 +15,7 @@ CIPHER, SPELT_CIPHER = Cipher(), SpeltCipher()
 RATES = (3e-4, 1e-3, 3e-3)
 LEARNING = Panel("Step", "Held-out pass@1 (%)", readings.learning_curve)
 SOONER = Column("Mean pass@1 over training", readings.mean_while_learning, is_compared=True)
+COLLAPSED = Column("Runs collapsed", readings.collapsed)
 ENTROPY = logged_panel("Entropy", "entropy")
 
 REPO = Study(
@@ -59,7 +60,8 @@ RL_PLUS = Study(
     arms={
         "GRPO": Arm(),
         "SFT": Arm(supervised=1),
-        "SFT, then GRPO": Arm(supervised=0.5),
+        # Only its first half is tuned. The second has the rate that GRPO's own tuning gave.
+        "SFT, then GRPO": Arm(settings={"learning_rate": 1e-3}, supervised=0.5),
         "LUFFY's weight": Arm("RLPlus", {"trace_estimator": "luffy"}),
         "RL-PLUS": Arm("RLPlus"),
     },
@@ -139,7 +141,7 @@ STARPO = Study(
     rates=RATES,
     tuned_on=readings.pass_at,
     columns=(
-        Column("Runs collapsed", readings.collapsed, ".0f"),
+        COLLAPSED,
         last_logged("Final reward spread", "reward_group_std"),
         pass_column(1, is_compared=True),
     ),
@@ -147,7 +149,7 @@ STARPO = Study(
     panels=(LEARNING, logged_panel("Spread of rewards in a group", "reward_group_std")),
 )
 
-# Long enough, and at a rate high enough, for plain StarPO to peak and then decay.
+# The rate is one at which plain StarPO peaked and then decayed on the tuning seed.
 STARPO_LONG = replace(
     STARPO,
     budget=replace(STARPO.budget, training_problems=2400, steps=300, held_out_problems=512, evaluations=10),
@@ -159,12 +161,8 @@ STARPO_LONG = replace(
         "Four updates a step": Arm("StarPO", GRPO_VARIANT | {"steps_per_generation": 4}),
     },
     rates=(3e-3,),
-    columns=(
-        STARPO.columns[0],
-        Column("Steps to collapse", readings.steps_to_collapse, ".0f", is_compared=True),
-        last_logged("Final entropy", "entropy"),
-        *STARPO.columns[1:],
-    ),
+    columns=(COLLAPSED, last_logged("Final entropy", "entropy"), SOONER, pass_column(1, is_compared=True)),
+    reference="StarPO-S",
     panels=(LEARNING, ENTROPY),
 )
 
@@ -218,6 +216,8 @@ STUDIES = {
     # Tuning steers clear of collapse, so these arms also run at a rate above the grid.
     "starpo_stressed": replace(STARPO, rates=(1e-2,)),
     "smollm2_repo": on_smollm2(REPO, some_arms(REPO, "GRPO", "RePO, recency")),
-    "smollm2_rl_plus": on_smollm2(RL_PLUS, RL_PLUS.arms | some_arms(COMBINED, "Combined")),
+    "smollm2_rl_plus": on_smollm2(
+        RL_PLUS, RL_PLUS.arms | {"SFT, then GRPO": Arm(supervised=0.5)} | some_arms(COMBINED, "Combined")
+    ),
     "smollm2_ei": on_smollm2(EI, some_arms(EI, "GRPO", "Entropy bonus 0.02", "EI, retries 2", "EI, retries 4")),
 }

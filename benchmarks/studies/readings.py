@@ -1,7 +1,6 @@
 """Numbers and curves from a run's result. Shares are in percent."""
 
 from functools import partial
-from itertools import accumulate
 from statistics import fmean
 
 from .study import Column, Panel
@@ -9,7 +8,7 @@ from .study import Column, Panel
 WINDOW = 10
 """Steps over which a logged metric is averaged."""
 COLLAPSE = 0.75
-"""A run has collapsed once its held-out success is under this share of its best so far, the base model's included."""
+"""A run has collapsed if its held-out success ends under this share of its best, the base model's included."""
 
 
 def pass_at(run, k=1, kind=None, evaluation=-1):
@@ -31,12 +30,7 @@ def mean_while_learning(run):
 
 
 def collapsed(run):
-    return 100 * bool(_collapsed_steps(run)) if run["logs"] else None
-
-
-def steps_to_collapse(run):
-    """A run that never collapses counts its whole length."""
-    return min(_collapsed_steps(run), default=len(run["logs"])) if run["logs"] else None
+    return pass_at(run) < COLLAPSE * max(learning_curve(run).values()) if run["logs"] else None
 
 
 def effective_share(run):
@@ -70,12 +64,6 @@ def logged_panel(title, metric):
         return {end: fmean(values[end - width : end]) for end in range(width, len(values) + 1, width)}
 
     return Panel("Step", title, curve)
-
-
-def _collapsed_steps(run):
-    curve = learning_curve(run)
-    bests = accumulate(curve.values(), max)
-    return [step for step, best in zip(curve, bests, strict=True) if curve[step] < COLLAPSE * best]
 
 
 def _samples(run):

@@ -31,6 +31,8 @@ def table(study, rates, runs):
 
 
 def _figure(values, style, sign=""):
+    if isinstance(values[0], bool):
+        return f"{sum(values)} of {len(values)}"
     mean, margin = mean_and_margin(values)
     return f"{mean:{sign}{style}}" + f" ± {margin:{style}}" * (len(values) > 1)
 

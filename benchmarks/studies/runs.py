@@ -1,4 +1,4 @@
-"""Pre-trains base models and trains arms. Each result is kept under a hash of all the data and settings behind it."""
+"""Pre-trains base models and trains arms. Each result is kept under a hash of its data and design, not of the code."""
 
 import copy
 import hashlib

@@ -40,7 +40,7 @@ class Budget:
 class Column:
     title: str
     of_run: Callable
-    """A number, or `None` where a run has none."""
+    """A number, a yes or no to count, or `None` where a run has none."""
     style: str = ".1f"
     is_compared: bool = False
 
