@@ -72,6 +72,7 @@ def _lessons(task, steps):
     return [[task.lesson(rng) for _ in range(task.pretraining.lessons_per_step)] for _ in range(steps)]
 
 
+@cache
 def _problems(budget, seed, part):
     rng = random.Random(f"problems {seed}")
     kinds = islice(cycle(budget.kinds), budget.training_problems)
