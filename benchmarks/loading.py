@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 
 import datasets
@@ -34,8 +34,8 @@ def write(file: Path, size: int) -> None:
     if file.suffix == ".parquet":
         each, schema = rows(size), pyarrow.Table.from_pylist(list(rows(1))).schema
         with pyarrow.parquet.ParquetWriter(file, schema) as table:
-            while group := list(islice(each, 100_000)):
-                table.write_table(pyarrow.Table.from_pylist(group))
+            for group in batched(each, 100_000, strict=False):
+                table.write_table(pyarrow.Table.from_pylist(list(group)))
         return
     with file.open("w", encoding="utf-8", newline="") as text:
         if file.suffix == ".csv":

@@ -231,7 +231,7 @@ def test_a_policy_refuses_the_wrong_observation():
         ("--gamma 1.5", "from 0 to 1"),
         ("--device cuda:99", "this machine has: cpu"),
         ("--env Breakout", r"pip install '\.\[control\]'"),
-        ("--env Craftax-Symbolic-v1", r"pip install '\.\[control\]'"),
+        ("--env Craftax-Symbolic-v1", r"pip install '\.\[control\]' imageio && pip install --no-deps craftax"),
     ],
 )
 def test_bad_input_gets_one_line_and_writes_nothing(flags, message, monkeypatch):

@@ -109,7 +109,7 @@ def test_an_adapter_is_applied_from_its_folder(tiny):
     torch.manual_seed(0)
     adapted = get_peft_model(load_model(tiny()), LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
     adapted.save_pretrained("adapter")
-    run("adapter", temperature=0, num_samples=1)
+    run("adapter", temperature=0, num_samples=1, dtype="float32")
     prompts, replies = [row["prompt"] for row in ROWS], [record["completion"] for record in saved()]
     assert replies == greedy_replies(adapted, prompts, 6) != greedy_replies(load_model(tiny()), prompts, 6)
 

@@ -103,7 +103,7 @@ def test_the_trainer_and_evaluate_play_the_same_episodes(tiny):
     options = {"env": Digits, "reward_funcs": None, "eval_dataset": held_out_states(6), "max_completion_length": 80}
     options |= {"generation_kwargs": {"do_sample": False}}
     metrics = build(tiny(), **options).trainer.evaluate()
-    settings = {"num_samples": 4, "temperature": 0, "max_completion_length": 80}
+    settings = {"num_samples": 4, "temperature": 0, "max_completion_length": 80, "dtype": "float32"}
     found = evaluate(tiny(), env=Digits, eval_size=6, **settings)
     assert 0 < metrics["eval_pass@1"] < 1
     for name in ("reward", "pass@1", "pass@3", "avg@4"):

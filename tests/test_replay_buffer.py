@@ -61,7 +61,7 @@ def test_an_entry_survives_storage_and_a_checkpoint(tokens):
     loaded.load_state_dict(saved.state_dict())
     _, stored = loaded.read(key)
     assert (stored.step, stored.reward, loaded.tokens) == (7, 0.25, saved.tokens)
-    assert all(map(torch.equal, stored.unpack(), original))
+    assert all(map(torch.equal, stored.unpack(), original, strict=True))
 
 
 @pytest.mark.parametrize("case", vectors("repo")["cases"], ids=lambda case: case["name"])

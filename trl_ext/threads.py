@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Queue, ShutDown
 from typing import Any
 
 
@@ -11,7 +12,7 @@ class Worker:
     """Runs calls in order. A daemon, unlike a pool's threads, so that a hung call lets the program end."""
 
     def __init__(self) -> None:
-        self._jobs: SimpleQueue = SimpleQueue()
+        self._jobs: Queue[tuple[Callable[[], Any], Future]] = Queue()
         threading.Thread(target=self._serve, daemon=True).start()
 
     def submit(self, call: Callable[[], Any]) -> Future:
@@ -21,11 +22,13 @@ class Worker:
 
     def end(self) -> None:
         """After the calls so far."""
-        self._jobs.put(None)
+        self._jobs.shutdown()
 
     def _serve(self) -> None:
-        for call, future in iter(self._jobs.get, None):
-            settle(future, call, catching=BaseException)
+        with suppress(ShutDown):
+            while True:
+                call, future = self._jobs.get()
+                settle(future, call, catching=BaseException)
 
 
 def settle(future: Future, call: Callable[[], Any], catching: type[BaseException]) -> Future:

@@ -1,6 +1,6 @@
 """The command line's progress bar."""
 
-from typing import Any
+from typing import Any, override
 
 from transformers import ProgressCallback
 
@@ -8,6 +8,7 @@ from transformers import ProgressCallback
 class RewardProgress(ProgressCallback):
     """Shows the reward on the bar and a short line a log. `trainer_state.json` has every metric."""
 
+    @override
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if self.training_bar is None:
             return

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from types import NoneType, UnionType
-from typing import Any, NoReturn, Union, get_args, get_origin, get_type_hints
+from typing import Any, NoReturn, get_args, get_origin, get_type_hints
 
 import trl
 from transformers import HfArgumentParser
@@ -119,7 +119,7 @@ def _as_flags(parser: _Parser, name: str, value: Any, hint: Any) -> list[str]:
 
 
 def _kinds(hint: Any) -> list[Any]:
-    options = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
+    options = get_args(hint) if isinstance(hint, UnionType) else [hint]
     return [get_origin(option) or option for option in options]
 
 

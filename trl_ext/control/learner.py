@@ -27,7 +27,7 @@ class Batch:
     intrinsic_values: Tensor | None = None
     intrinsic_returns: Tensor | None = None
 
-    def select(self, rows: Tensor) -> "Batch":
+    def select(self, rows: Tensor) -> Batch:
         return Batch(**{name: x.index_select(0, rows) for name, x in vars(self).items() if x is not None})
 
 
@@ -68,7 +68,7 @@ class Learner(nn.Module):
         batch = Batch(*(column.flatten(0, 1) for column in columns))
         if self.novelty is None or rollout.intrinsic_values is None:
             return batch
-        errors = torch.stack(list(map(self.novelty, rollout.observations[1:], rollout.ends)))
+        errors = torch.stack(list(map(self.novelty, rollout.observations[1:], rollout.ends, strict=True)))
         # Curiosity outlives an episode.
         never = torch.zeros_like(rollout.ends)
         returns = lambda_returns(self.config.rnd_reward_scale * errors, rollout.intrinsic_values, never, gamma, lam)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Reward = Literal["math", "choice", "exact_match"]
+type Reward = Literal["math", "choice", "exact_match"]
 
 
 @dataclass(frozen=True)

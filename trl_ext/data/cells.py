@@ -22,7 +22,7 @@ def unpacked(column: str, value: Any, may_be_text: bool) -> Any:
         pass
     try:
         parsed = ast.literal_eval(_ITEM.sub(lambda item: item[1] + "," * bool(item[2]), value))
-    except (ValueError, SyntaxError, TypeError):
+    except ValueError, SyntaxError, TypeError:
         parsed = None
     if not isinstance(parsed, list | dict):
         raise InputError(f"has {value!r:.60} in `{column}`, which is no readable list or object. Write it as JSON")

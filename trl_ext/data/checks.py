@@ -1,6 +1,5 @@
 """Finds unusable rows before training starts."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -9,13 +8,14 @@ from datasets import Dataset
 from torch import nn
 
 from trl_ext.errors import InputError, suggest
+from trl_ext.signatures import signature
 from trl_ext.streams import STREAMED_ROWS_READ, rows_of
 
 EPISODE_COLUMNS = ("prompt", "episode_return", "episode_info")
 _TEMPLATE_TOKENS_PER_MESSAGE = 32
 _REWARD_ARGUMENTS = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
 
-Tokenize = Callable[[Any], Sequence[int]]
+type Tokenize = Callable[[Any], Sequence[int]]
 
 
 def column_of(dataset: Any, name: str) -> list[Any]:
@@ -47,7 +47,7 @@ def check_columns(row: Mapping[str, Any], name: str, reward_funcs: Mapping[str, 
     for function_name, function in reward_funcs.items():
         if isinstance(function, nn.Module):
             continue
-        for column, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
+        for column, parameter in signature(function, follow_wrapped=False).parameters.items():
             named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
             if named and parameter.default is parameter.empty and column not in {*row, *_REWARD_ARGUMENTS}:
                 raise InputError(

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Collection, Iterator
-from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -101,7 +100,7 @@ def _unwrapped(document: Any, names: Collection[str]) -> Any:
 
 
 def _numbered(items: Any) -> Iterator[Row]:
-    return map(_row, (f"row {number}" for number in count(1)), items)
+    return (_row(f"row {number}", item) for number, item in enumerate(items, start=1))
 
 
 def _row(place: str, value: Any) -> Row:

@@ -10,7 +10,7 @@ from trl_ext.errors import InputError
 
 _OUTPUT = re.compile(r"\s*(?:Observation ?\d*:|<(?:result|information|tool_response)>)")
 
-Messages = list[dict[str, str]]
+type Messages = list[dict[str, str]]
 
 
 def split_prompt(value: Any, is_whole_chat: bool) -> tuple[Messages, list[Message]]:

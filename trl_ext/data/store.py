@@ -21,7 +21,7 @@ _LONGEST_TYPE = 5000  # objects with new keys in each row would otherwise take q
 _TEXT, _JSON = "text", "json"  # for columns whose values fit no one Arrow type
 _MISFIT = (pyarrow.ArrowException, OverflowError, TypeError, UnicodeError)
 
-Rows = Callable[[], Iterable[dict[str, Any]]]
+type Rows = Callable[[], Iterable[dict[str, Any]]]
 
 
 def stored(key: Any, rows: Rows, summary: Callable[[], str] = str) -> tuple[Dataset, str]:

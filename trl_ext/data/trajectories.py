@@ -77,7 +77,7 @@ def _reward(value: Any) -> float | None:
         return None
     try:
         reward = float({"true": 1, "false": 0}.get(str(value).strip().lower(), value))
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         reward = math.inf
     if math.isinf(reward):
         raise InputError(f"its reward is {value!r:.40}, but must be a finite number, true or false")

@@ -27,7 +27,7 @@ class AttentionCall:
     window: int | None
 
 
-Attend = Callable[[AttentionCall], Tensor]
+type Attend = Callable[[AttentionCall], Tensor]
 """Returns `[1, tokens, heads, head size]`."""
 
 

@@ -6,6 +6,7 @@ Each step adds a column for every seat of the slot. A row sees the prompt and it
 """
 
 from collections.abc import Collection, Sequence
+from itertools import batched
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +26,7 @@ def seating(spans: dict[int, range], steps: int) -> list[list[int]] | None:
     by_prompt: dict[range, list[int]] = {}
     for row, span in spans.items():
         by_prompt.setdefault(span, []).append(row)
-    slots = [rows[at : at + MOST_SEATS] for rows in by_prompt.values() for at in range(0, len(rows), MOST_SEATS)]
+    slots = [list(slot) for rows in by_prompt.values() for slot in batched(rows, MOST_SEATS, strict=False)]
     longest, seats = max(map(len, by_prompt)), max(map(len, slots))
     return slots if len(slots) * (longest + seats * steps) <= LARGEST_SIZE * len(spans) * (longest + steps) else None
 

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from trl_ext.engine.scoring import Scores
 from trl_ext.rollout import MAIN_TERM, Rollout, Source
 
-TokenWeights = Callable[[Rollout, Tensor, Tensor], Sequence[Tensor]]
+type TokenWeights = Callable[[Rollout, Tensor, Tensor], Sequence[Tensor]]
 
 
 def to_rollouts(

@@ -37,7 +37,7 @@ class MicroBatch:
     process: int
 
 
-Layout = Mapping[Problem, Sequence[MicroBatch]]
+type Layout = Mapping[Problem, Sequence[MicroBatch]]
 """For each problem generated, the micro-batch of each of its rows."""
 
 

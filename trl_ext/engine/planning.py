@@ -5,6 +5,7 @@ import heapq
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import batched
 
 from trl_ext.rollout import Rollout
 
@@ -37,11 +38,11 @@ class Planner:
         # Cutting a group repeats its prompt, which is worth it only if it spares the other processes a longer wait.
         return min(whole, self._cut_evenly([r for mates in groups.values() for r in mates]), key=self._duration)
 
-    def deal(self, passes: Iterable[list[Rollout]]) -> list[list[list[Rollout]]]:
+    def deal(self, passes: Iterable[list[Rollout]]) -> list[tuple[list[Rollout], ...]]:
         """`[round][process]`. Passes of similar size run side by side, and empty ones fill the last round."""
         ordered = sorted(passes, key=self.tokens, reverse=True)
         ordered += [[] for _ in range(-len(ordered) % self.num_processes)]
-        return [ordered[start : start + self.num_processes] for start in range(0, len(ordered), self.num_processes)]
+        return list(batched(ordered, self.num_processes, strict=True))
 
     def _duration(self, passes: list[list[Rollout]]) -> int:
         """In tokens. The processes meet after every pass, so a round lasts as long as its largest."""

@@ -16,7 +16,7 @@ from trl_ext.engine.scoring import Scorer
 from trl_ext.errors import InputError
 from trl_ext.rollout import Rollout
 
-Loss = Callable[[Sequence[Rollout], Tensor], Tensor]
+type Loss = Callable[[Sequence[Rollout], Tensor], Tensor]
 """From a pass's rollouts and their values, `[rollouts, longest completion]`, to that pass's part of the loss."""
 
 

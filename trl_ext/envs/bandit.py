@@ -9,7 +9,7 @@ from trl_ext.envs.protocol import Info
 from trl_ext.envs.seeding import stream
 from trl_ext.errors import InputError, require_flag, require_number
 
-Names = Sequence[str] | Sequence[Sequence[str]]
+type Names = Sequence[str] | Sequence[Sequence[str]]
 
 
 class Bandit(Game):

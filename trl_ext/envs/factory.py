@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from inspect import isclass, signature
+from inspect import isclass
 from typing import Any
 
 from trl_ext.envs.bandit import Bandit
@@ -17,6 +17,7 @@ from trl_ext.envs.text_game import TextGame
 from trl_ext.envs.tool_factory import tool_env_factory
 from trl_ext.errors import InputError, suggest
 from trl_ext.rewards import REWARDS
+from trl_ext.signatures import signature
 
 _professions = partial(Bandit, names=("Teacher", "Engineer"), test_names=("Librarian", "Trader"))
 GAMES: dict[str, Callable[..., Game]] = {

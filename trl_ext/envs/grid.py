@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Set
 
-Cell = tuple[int, int]  # row, column
+type Cell = tuple[int, int]  # row, column
 DIRECTIONS = {"Up": (-1, 0), "Down": (1, 0), "Left": (0, -1), "Right": (0, 1)}
 
 

@@ -3,11 +3,12 @@
 import math
 import reprlib
 from collections.abc import Mapping
-from inspect import signature
 from typing import Any, Protocol
 
-Info = dict[str, Any]
-Step = tuple[str, float, bool, bool, Info]  # text, reward, terminated, truncated, info
+from trl_ext.signatures import signature
+
+type Info = dict[str, Any]
+type Step = tuple[str, float, bool, bool, Info]  # text, reward, terminated, truncated, info
 
 _TEXT_KEYS, _NUMBER_KEYS = (
     ("system", "prefill", "suffix", "warning"),

@@ -4,9 +4,6 @@ from collections.abc import Callable
 from functools import lru_cache, wraps
 from random import Random
 from threading import Lock
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 def stream(purpose: str, seed: int) -> Random:
@@ -18,7 +15,7 @@ def or_fresh(seed: int | None) -> int:
     return Random().getrandbits(31) if seed is None else seed
 
 
-def computed_once(function: Callable[..., T]) -> Callable[..., T]:
+def computed_once[T](function: Callable[..., T]) -> Callable[..., T]:
     """Caches recent results. `lru_cache` alone would let a group's episodes all compute the same one at once."""
     cached = lru_cache(maxsize=4096)(function)
     lock = Lock()  # one for all arguments: pure Python would not run in parallel anyway

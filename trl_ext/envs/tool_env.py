@@ -15,7 +15,7 @@ from trl_ext.rewards.rows import acceptable
 from trl_ext.threads import Worker
 from trl_ext.tools.trajectory import result_text
 
-Tool = Callable[[str], object]
+type Tool = Callable[[str], object]
 
 BAD_FORMAT, SEVERAL_TOOLS_BONUS = -1.0, 0.1
 _RESERVED = ("think", "answer", "result", "retrieve")

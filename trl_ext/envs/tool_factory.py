@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from inspect import signature
 from numbers import Real
 from typing import Any
 
@@ -12,6 +11,7 @@ from trl_ext.envs.protocol import Env
 from trl_ext.envs.tool_env import GRADERS, Tool, ToolEnv
 from trl_ext.errors import InputError
 from trl_ext.rewards import REWARDS
+from trl_ext.signatures import signature
 from trl_ext.tools import PythonTool, cached
 from trl_ext.tools.crates import CRATES, crate_passages
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from trl_ext.errors import InputError
 
-Messages = list[dict[str, Any]]
+type Messages = list[dict[str, Any]]
 
 CUT_MARK = " [cut]"
 _REPLY, _OBSERVATION = "\ue000reply\ue000", "\ue000observation\ue000"

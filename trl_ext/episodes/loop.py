@@ -14,9 +14,9 @@ from trl_ext.episodes.episode import Episode, Turn
 from trl_ext.episodes.hosting import Hosts
 from trl_ext.plugin import History
 
-Speak = Callable[[Mapping[int, Request]], Mapping[int, Sample] | None]
+type Speak = Callable[[Mapping[int, Request]], Mapping[int, Sample] | None]
 """Answers a turn's requests. `None` says that no process has any left."""
-Insert = Callable[[Sequence[History]], Sequence[str | None]]
+type Insert = Callable[[Sequence[History]], Sequence[str | None]]
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ from trl_ext.evaluation.speakers import Speaker
 
 logger = logging.getLogger("trl_ext")
 
-Wanted = tuple[str, int]
+type Wanted = tuple[str, int]
 """A problem's key, and which of its samples."""
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import fields, replace
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -84,7 +84,7 @@ def _draw_missing(
     done = sum(samples.has(key, sample) for key in problems.places for sample in range(n))
     missing = ((key, sample) for key in problems.places for sample in range(n) if not samples.has(key, sample))
     with tqdm(desc=printable(problems.name), total=total, initial=done, disable=config.disable_tqdm) as bar:
-        while wanted := list(islice(missing, config.batch_size or speaker.batch_size)):
+        for wanted in batched(missing, config.batch_size or speaker.batch_size, strict=False):
             # By its first sample, so that a later call never draws with the same random numbers again.
             samples.add(drawer.draw(speaker, wanted, drawn_seed(f"samples {wanted[0]}", config.seed)))
             bar.update(len(wanted))

@@ -145,7 +145,7 @@ class VLLMSpeaker:
 
     def __init__(self, policy: Policy) -> None:
         if find_spec("vllm") is None:
-            raise InputError('`use_vllm` needs vLLM. Install it with `pip install ".[vllm]"`.')
+            raise InputError('`use_vllm` needs vLLM. On Python 3.14, install it with `pip install ".[vllm]"`.')
         self._policy = policy
         self._engine: Any = None
         self._adapter: Any = None
@@ -205,4 +205,4 @@ class VLLMSpeaker:
             self._engine.llm_engine.engine_core.shutdown()
 
 
-Speaker = TorchSpeaker | VLLMSpeaker
+type Speaker = TorchSpeaker | VLLMSpeaker

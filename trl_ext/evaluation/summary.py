@@ -40,7 +40,7 @@ def summarise(problems: ProblemSet, samples: SampleFile, config: EvalConfig, gra
         shown = {name: row[name] for name in ("prompt", "answer", "seed") if name in row}
         return json.dumps({"problem": key, "rows": keys[key], **shown, "tally": found and asdict(found)}, default=str)
 
-    write_whole(file_for(folder, "problems", problems.name), map(line, keys, samples.by_problem(keys, n)))
+    write_whole(file_for(folder, "problems", problems.name), map(line, keys, samples.by_problem(keys, n), strict=True))
     if not tallies:
         raise InputError(
             f"`{grader}` scored no sample of {problems.name}. Check its answers, or choose another reward."

@@ -12,7 +12,7 @@ from trl_ext.plots.results import Evaluation, Run
 if TYPE_CHECKING:
     from trl_ext.plots.canvas import Picture
 
-Paths = str | PathLike[str] | Iterable[str | PathLike[str]]
+type Paths = str | PathLike[str] | Iterable[str | PathLike[str]]
 
 FORMATS = ("png", "pdf", "svg")
 _NEEDS = {
@@ -31,7 +31,7 @@ def figures(
     metrics: Sequence[str] | None = None,
     labels: Sequence[str] | None = None,
     smooth: int = 1,
-) -> dict[str, "Picture"]:
+) -> dict[str, Picture]:
     """Matplotlib figures by kind. A notebook shows one that ends a cell.
 
     `runs` are run folders, their JSON files, or folders of runs. `kinds` defaults to all that the data allows.

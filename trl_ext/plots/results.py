@@ -110,5 +110,5 @@ def _number(path: Path, parent: dict[str, Any], name: str) -> float:
     value = parent.get(name)
     try:
         return math.nan if value is None else float(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise InputError(f"{path}: `{name}` is {value!r:.60}, which is not a number.") from None

@@ -45,8 +45,8 @@ def gold_letters(golds: Sequence[str]) -> set[str]:
 
 def picked_letters(texts: Sequence[str], options: Column, prompts: Column) -> list[str | None]:
     """Each reply's letter, or `None` if it picks none or several."""
-    listed = map(_options, column("options", options, len(texts)), column("prompts", prompts, len(texts)))
-    return list(map(_picked, texts, listed))
+    listed = map(_options, column("options", options, len(texts)), column("prompts", prompts, len(texts)), strict=True)
+    return list(map(_picked, texts, listed, strict=True))
 
 
 def _picked(reply: str, options: Mapping[str, str]) -> str | None:

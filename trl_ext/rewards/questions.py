@@ -18,7 +18,7 @@ _MINUS = re.compile("[\u2013\u2212]")
 _FRACTION = re.compile(r"(?<!\d)\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _VERDICTS = (["yes"], ["no"], ["noanswer"])
 
-Grader = Callable[[str, Sequence[str]], float]
+type Grader = Callable[[str, Sequence[str]], float]
 
 
 def exact_match_reward(

@@ -7,7 +7,7 @@ from typing import Any
 from trl_ext.errors import InputError
 from trl_ext.rewards.corrections import corrected
 
-Column = Sequence[Any] | None
+type Column = Sequence[Any] | None
 
 _END_TOKEN = re.compile(r"<\|\w+\|>\s*\Z")
 
@@ -62,4 +62,6 @@ def acceptable(answer: Any, aliases: Any = None) -> tuple[str, ...]:
 
 
 def references(answer: Column, aliases: Column, length: int) -> list[tuple[str, ...]]:
-    return list(map(acceptable, column("answer", answer, length), column("answer_aliases", aliases, length)))
+    return list(
+        map(acceptable, column("answer", answer, length), column("answer_aliases", aliases, length), strict=True)
+    )

@@ -6,14 +6,11 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from typing import ParamSpec
 
 from trl_ext.errors import InputError, require_count
 
-P = ParamSpec("P")
 
-
-def cached(function: Callable[P, str], size: int = 10_000, characters: int = 50_000_000) -> Callable[P, str]:
+def cached[**P](function: Callable[P, str], size: int = 10_000, characters: int = 50_000_000) -> Callable[P, str]:
     """`function`, remembering its `size` most recently used results, up to `characters` in all.
 
     Threads that make the same call at once share one run of it, which `lru_cache` would repeat for each.

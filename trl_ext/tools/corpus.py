@@ -13,7 +13,7 @@ from trl_ext.errors import InputError
 
 logger = logging.getLogger("trl_ext")
 
-Corpus = str | os.PathLike[str] | Iterable[str | Mapping[str, Any]]
+type Corpus = str | os.PathLike[str] | Iterable[str | Mapping[str, Any]]
 _SPACE = re.compile(r"\s*")
 
 

@@ -15,7 +15,7 @@ from trl_ext.importing import collector_paused
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _FSDP_LOADING = "FSDP_CPU_RAM_EFFICIENT_LOADING"
 
-Device = str | torch.device | None
+type Device = str | torch.device | None
 
 
 class Encoder:

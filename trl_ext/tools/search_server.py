@@ -68,7 +68,7 @@ class SearchServer(Search):
     def _works(self, timeout: float) -> bool:
         try:
             self._ask(_PLAIN_QUERY, timeout)
-        except (BadReply, OSError, HTTPException):
+        except BadReply, OSError, HTTPException:
             return False
         return True
 

@@ -18,7 +18,7 @@ _SAVING = ".tmp-saving"
 def is_whole(folder: Path) -> bool:
     try:
         json.loads((folder / "trainer_state.json").read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+    except FileNotFoundError, NotADirectoryError, ValueError:
         return False
     return True
 

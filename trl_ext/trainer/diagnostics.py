@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, override
 
 import torch
 from accelerate.utils import gather_object
@@ -23,7 +23,7 @@ from trl_ext.trainer.episodes import EpisodeTrainer
 # Each reasoning is scored under every context, so the cost grows with their product.
 _MOST_GROUPS_COMPARED = 8
 
-Reasoning = tuple[tuple[int, ...], list[int]]
+type Reasoning = tuple[tuple[int, ...], list[int]]
 """The context up to the opening tag, and the tokens inside the tags."""
 
 
@@ -69,6 +69,7 @@ class DiagnosingTrainer(EpisodeTrainer):
                 self._measure_reasoning(self._watch)
         return cycle
 
+    @override
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         successes = self._metrics["eval"].get("episodes/success")
         if successes and self._watch is not None and self.is_in_train:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from itertools import compress, islice
+from itertools import batched, compress
 from operator import not_
-from typing import Any
+from typing import Any, override
 
 import torch
 from accelerate.utils import gather_object
@@ -98,6 +98,7 @@ class EpisodeTrainer(TurnTakingTrainer):
     def _prompts_are_messages(self) -> bool:
         return self._env is not None or super()._prompts_are_messages()
 
+    @override
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """Rows without a seed get one by their place, so that every evaluation meets the same states."""
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -107,6 +108,7 @@ class EpisodeTrainer(TurnTakingTrainer):
         seeded = dataset.map(lambda _, index: {"seed": FIRST_HELD_OUT_SEED + index}, with_indices=True)
         return super().get_eval_dataloader(seeded)
 
+    @override
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
         if self._env is None:
             return super()._generate_and_score_completions(inputs)
@@ -144,8 +146,8 @@ class EpisodeTrainer(TurnTakingTrainer):
             )
         processes, process = self.accelerator.num_processes, self.accelerator.process_index
         at_once = max(self.args.generation_batch_size // processes // num_samples, 1) * processes
-        numbered, hosts = enumerate(rows), self._hosts["train"]
-        while chunk := list(islice(numbered, at_once)):
+        hosts = self._hosts["train"]
+        for chunk in batched(enumerate(rows), at_once, strict=False):
             groups = [
                 [
                     self._new_episode(row, index * num_samples + member, num_samples, True)
@@ -174,6 +176,7 @@ class EpisodeTrainer(TurnTakingTrainer):
     def _generation_index(self) -> int:
         return self._step // (self.args.steps_per_generation * self.num_iterations)
 
+    @override
     def _generate(self, prompts: list[Any]) -> Any:
         if self._env is None:
             return super()._generate(prompts)
@@ -223,6 +226,7 @@ class EpisodeTrainer(TurnTakingTrainer):
         for kind, warning in self._failures[self._mode].see(outcomes, is_first):
             self._say_once(warning, key=kind)
 
+    @override
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Tensor:
         if self._env is None:
             return super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, override
 
 import trl.rewards
 from accelerate.utils import gather_object
@@ -134,6 +134,7 @@ class EvaluatingTrainer(DiagnosingTrainer):
         votes = vote_labels(self.reward_funcs[self._deciding[0]], [sample.completion for sample in group], **columns)
         return tally(lowest, correct, votes)
 
+    @override
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         self._tallies.clear()
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)

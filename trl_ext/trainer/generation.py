@@ -4,7 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, override
 
 import torch
 from accelerate.utils import gather_object
@@ -26,7 +26,7 @@ from trl_ext.trainer.vllm import VLLMTrainer
 
 logger = logging.getLogger("trl_ext")
 
-Metrics = dict[str, list[float]]
+type Metrics = dict[str, list[float]]
 
 _LOGPS_COMPUTED_LATER = ("old_per_token_logps", "ref_per_token_logps")
 
@@ -130,6 +130,7 @@ class GeneratingTrainer(VLLMTrainer):
         candidates = (closing, self._tokenizer.eos_token_id, *self.eos_token_ids)
         return tuple(dict.fromkeys(token for token in candidates if token is not None))
 
+    @override
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
         self._round = round_ = Round([dict(row) for row in inputs])
         self._is_generating = True
@@ -208,12 +209,14 @@ class GeneratingTrainer(VLLMTrainer):
         rows = self._round.rows
         return gather_object([Problem(rows[i] if self._stages.plugins else {}, tuple(prompt_ids[i])) for i in leaders])
 
+    @override
     def _generate(self, prompts: list[Any]) -> Any:
         with self._meter.phase("generate"):
             generated = super()._generate(prompts)
         self._round.prompt_ids, self._round.completion_ids = generated[:2]
         return generated
 
+    @override
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, num_generations: int) -> Any:
         if images is not None:
             dataset_checks.refuse_images("A row")
@@ -270,6 +273,7 @@ class GeneratingTrainer(VLLMTrainer):
         sampler = Sampler.from_config(config, scoring_temperature=self.temperature)
         return Decoder(sampler, frozenset(self.eos_token_ids), config.max_new_tokens)
 
+    @override
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Tensor:
         for name, values in still_thinking(self._tokenizer, self._round.prompt_ids, completion_ids_list).items():
             inputs = [{**row, name: value} for row, value in zip(inputs, values, strict=True)]

@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, override
 
 import torch
 import trl
@@ -144,6 +144,7 @@ class GRPOTrainer(ResumingTrainer, PublishingTrainer):
     def plugins(self) -> list[Plugin]:
         return list(self._stages.plugins)
 
+    @override
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         model.train()
         if hasattr(self.optimizer, "train"):  # schedule-free optimizers swap the weights that generation reads
@@ -200,9 +201,11 @@ class GRPOTrainer(ResumingTrainer, PublishingTrainer):
         finally:
             state._set_sync_gradients(syncs)
 
+    @override
     def _prepare_inputs(self, inputs: Any) -> Any:
         return inputs if isinstance(inputs, dict) and "pass" in inputs else super()._prepare_inputs(inputs)
 
+    @override
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, None, None]:
         update = self._update_for(self._plan([self._prepare_inputs(inputs)]))
         with torch.no_grad(), self.compute_loss_context_manager(), self._our_forward(model):
@@ -211,6 +214,7 @@ class GRPOTrainer(ResumingTrainer, PublishingTrainer):
         # Of the last batch, transformers may keep only the first processes' losses.
         return self.accelerator.reduce(loss, reduction="mean"), None, None
 
+    @override
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Tensor:
@@ -255,6 +259,7 @@ class GRPOTrainer(ResumingTrainer, PublishingTrainer):
             elif has_tokens or not (name == "entropy" or name.startswith("sampling/")):
                 earlier[name] += values
 
+    @override
     def _get_per_token_logps_and_entropies(
         self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -267,6 +272,7 @@ class GRPOTrainer(ResumingTrainer, PublishingTrainer):
             model, input_ids, attention_mask, logits_to_keep, *args, **kwargs
         )
 
+    @override
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
         """The last hook before the optimizer, which leaves alone any weight that has no gradient."""
         grad_norm = super()._get_grad_norm(model, grad_norm=grad_norm)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import transformers.trainer
 import trl
@@ -36,14 +36,17 @@ class PublishingTrainer(trl.GRPOTrainer):
         # TRL asks this when it writes the card. By then the folder may be gone, and its path pass for a Hub id.
         self._base_is_local = os.path.isdir(self.model.config.name_or_path)
 
+    @override
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         with _filtered_uploads():
             return super().push_to_hub(*args, **kwargs)
 
+    @override
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         with _filtered_uploads():
             super()._push_from_checkpoint(checkpoint_folder)
 
+    @override
     def create_model_card(
         self, model_name: str | None = None, dataset_name: str | None = None, tags: str | list[str] | None = None
     ) -> None:

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, override
 
 import torch
 from torch import Tensor
@@ -42,16 +42,20 @@ class StepMeter(TrainerCallback):
         yield
         self.totals[f"time/{name}"] += self._now() - start
 
+    @override
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self.ends_run = False
 
+    @override
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         self.totals.clear()  # which also discards what evaluation added
         self._step_start = self._now()
 
+    @override
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self._optimizer_start = self._now()
 
+    @override
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         control.should_training_stop |= self.ends_run
         self.totals["time/optimizer"] = self._now() - self._optimizer_start

@@ -1,7 +1,7 @@
 """What DDP, FSDP and DeepSpeed need beyond transformers' own set-up, and the launches that are refused."""
 
 import os
-from typing import Any
+from typing import Any, override
 
 import trl
 from accelerate.utils import DistributedType
@@ -25,6 +25,7 @@ class DistributedTrainer(trl.GRPOTrainer):
     def _is_sharded(self) -> bool:
         return self.accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
 
+    @override
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if not self._has_trained:
             self._undo_evaluation_set_up()
@@ -42,6 +43,7 @@ class DistributedTrainer(trl.GRPOTrainer):
             self.model_wrapped = self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
             self.model._is_accelerate_prepared = False
 
+    @override
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
         # transformers does this only in `train()`. Without it, `generate` bypasses the root of a model with an adapter.
         if self.accelerator.is_fsdp2 and "generate" not in vars(self.model):
@@ -62,6 +64,7 @@ class _Reshard(TrainerCallback):
     def __init__(self, model: nn.Module) -> None:
         self._model = model
 
+    @override
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         reshard(self._model)
 

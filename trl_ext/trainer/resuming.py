@@ -5,7 +5,7 @@ import random
 from dataclasses import asdict, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 from safetensors import safe_open
 from torch import Tensor, nn
@@ -29,6 +29,7 @@ class ResumingTrainer(EvaluatingTrainer):
     _epoch = _epoch_start = 0
     """The pass over the data that is under way, and the count of micro-steps at which it began."""
 
+    @override
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         folder = checkpoint_to_resume(resume_from_checkpoint, self.args.output_dir)
         if folder and (later := later_checkpoints(Path(folder), Path(self.args.output_dir))):
@@ -45,6 +46,7 @@ class ResumingTrainer(EvaluatingTrainer):
         finally:
             self._last_loaded_step = -1
 
+    @override
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """An evaluation after a save, at the end of an epoch, would draw numbers that the resumed run does not."""
         state = self._rng.getstate()
@@ -54,6 +56,7 @@ class ResumingTrainer(EvaluatingTrainer):
         finally:
             self._rng.setstate(state)
 
+    @override
     def _run_epoch(self, *, epoch: int, train_dataloader: Any, **kwargs: Any) -> Any:
         skipped = kwargs["steps_trained_in_current_epoch"] if epoch == kwargs["epochs_trained"] else 0
         if self._buffered_inputs is None and not self.args.ignore_data_skip:  # as TRL is about to
@@ -64,6 +67,7 @@ class ResumingTrainer(EvaluatingTrainer):
             train_dataloader.set_epoch(epoch)
         return super()._run_epoch(epoch=epoch, train_dataloader=train_dataloader, **kwargs)
 
+    @override
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """With a sharded state dict, transformers writes no model. Only checkpoints should stay sharded."""
         if not self.is_fsdp_enabled or (_internal_call and output_dir is not None):
@@ -77,6 +81,7 @@ class ResumingTrainer(EvaluatingTrainer):
         finally:
             state.fsdp_plugin = plugin
 
+    @override
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
         # TRL would write the entropy controller's file after the older checkpoints are gone. Our state holds it.
@@ -88,6 +93,7 @@ class ResumingTrainer(EvaluatingTrainer):
         finally:
             self.use_adaptive_entropy = adapts
 
+    @override
     def _save_rng_state(self, output_dir: str) -> None:
         """Every process's last write before the checkpoint is marked whole."""
         super()._save_rng_state(output_dir)
@@ -133,6 +139,7 @@ class ResumingTrainer(EvaluatingTrainer):
             sections["reference"] = self.ref_model.state_dict()
         return values, sections
 
+    @override
     def _load_from_checkpoint(self, folder: str, model: nn.Module | None = None) -> None:
         if self._load_renamed_weights(folder):
             return
@@ -142,6 +149,7 @@ class ResumingTrainer(EvaluatingTrainer):
             if weight.dtype != dtypes.get(name, weight.dtype):  # PEFT widens QLoRA's bfloat16 adapters as it loads
                 weight.data = weight.data.to(dtypes[name])
 
+    @override
     def _load_best_model(self) -> None:
         if not self._load_renamed_weights(self.state.best_model_checkpoint):
             super()._load_best_model()
@@ -160,6 +168,7 @@ class ResumingTrainer(EvaluatingTrainer):
         self.model.load_state_dict(type(self.model).from_pretrained(folder, dtype=widest).state_dict())
         return True
 
+    @override
     def _init_training_state(
         self, max_steps: int, steps_per_epoch: int, epochs: int, folder: str | None, trial: Any
     ) -> tuple[int, int]:
@@ -178,12 +187,14 @@ class ResumingTrainer(EvaluatingTrainer):
                 return values["epoch"], in_epoch
         return epoch, skipped
 
+    @override
     def _load_rng_state(self, folder: str | None) -> None:
         """A process that has no file of its own would otherwise repeat the numbers of the run's first steps."""
         place = f"{self.args.seed} {self.state.global_step} {self.args.process_index}"
         set_seed(random.Random(place).getrandbits(32))
         super()._load_rng_state(folder)
 
+    @override
     def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
         super()._load_optimizer_and_scheduler(folder)
         if folder is None:

@@ -18,7 +18,7 @@ FILE_NAME = "trl_ext_state.safetensors"
 FORMAT_VERSION = 1
 START_AFRESH = "Resume from another checkpoint, or start a new run with this one as the model."
 
-Sections = Mapping[str, Mapping[str, Tensor]]
+type Sections = Mapping[str, Mapping[str, Tensor]]
 
 
 def write_state(path: Path, values: Mapping[str, Any], sections: Sections) -> None:

@@ -17,7 +17,7 @@ from trl_ext.control.files import stamped, write_results
 from trl_ext.errors import InputError, require_choice, require_count
 from trl_ext.fields import setting, use_plain_numbers
 
-Strategy = Callable[[Posterior], np.ndarray]
+type Strategy = Callable[[Posterior], np.ndarray]
 _BASELINES: dict[str, tuple[str, Strategy]] = {
     "softmax": ("Softmax", softmax),
     "ucb": ("UCB", ucb),

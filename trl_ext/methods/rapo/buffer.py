@@ -9,7 +9,7 @@ import math
 import os
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import batched
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ _PROBE = ("Which river flows through Vienna?", "<python>print(17 * 23)</python> 
 _PROBE_TOLERANCE = 0.01  # between unit vectors; leaves room for another device's rounding
 _BATCH = 2048
 
-History = tuple[str, Sequence[str]]
+type History = tuple[str, Sequence[str]]
 """A question, and the steps taken so far."""
 
 
@@ -164,7 +164,7 @@ def _batches(trajectories: Iterable[Trajectory], encode: Encoder) -> Iterator[tu
         for t in trajectories
         for i, step in enumerate(t.steps)
     )
-    while batch := list(islice(pairs, _BATCH)):
+    for batch in batched(pairs, _BATCH, strict=False):
         keys, entries = zip(*batch, strict=True)
         yield encode(keys).cpu().numpy(), entries
 

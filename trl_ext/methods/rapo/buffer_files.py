@@ -19,7 +19,7 @@ _MANIFEST = "manifest.json"
 _FILES = ("keys.f32", "entries.bin", "steps.utf8")
 _ENTRY = np.dtype([("end", "<i8"), ("question", "<i8"), ("reward", "<f8"), ("final", "?")])
 
-Folder = str | os.PathLike[str]
+type Folder = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from itertools import accumulate
 
-Strategy = Callable[[Sequence[float], int, random.Random], list[int]]
+type Strategy = Callable[[Sequence[float], int, random.Random], list[int]]
 
 
 def _newest(rewards: Sequence[float], count: int, rng: random.Random) -> list[int]:

@@ -23,7 +23,7 @@ ORDER = r"<|>|\\le |\\ge "
 class Form:
     kind: str  # "value", "list", "union", "matrix", "ratio", or the two brackets of a tuple or interval
     text: str
-    parts: tuple["Form", ...] = ()
+    parts: tuple[Form, ...] = ()
     quantity: Quantity = Quantity("")  # noqa: RUF009
     left: str = ""  # of `=` or `\in`, or an inequality's variable
     inequality: str = ""  # how an interval was written, if so

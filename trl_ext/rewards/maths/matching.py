@@ -71,7 +71,7 @@ class Matcher:
         return are_compound and bool(kinds & {"value", "union"}) and self.equivalent(*texts)
 
     def _in_order(self, gold: Sequence[Form], given: Sequence[Form]) -> bool:
-        return len(gold) == len(given) and all(map(self._same, gold, given))
+        return len(gold) == len(given) and all(map(self._same, gold, given, strict=True))
 
     def _same_items(self, gold: Sequence[Form], given: Sequence[Form]) -> bool:
         """In any order. A repeated item does no harm, unless the gold counts repeats."""

@@ -140,8 +140,7 @@ class _Pool:
         self._workers = []
         self._idle: list[_Worker] = []
         self._changed = threading.Condition()
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._size = min(cores, _MOST_WORKERS)
+        self._size = min(os.process_cpu_count() or 1, _MOST_WORKERS)
 
     def _warn_of_time_outs(self, jobs: Sequence[Sequence[Any]], results: list[Any], seconds: float) -> None:
         if None in results and not self._has_warned:

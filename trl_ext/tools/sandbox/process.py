@@ -118,7 +118,7 @@ def _collect(stdout: socket.socket, stderr: socket.socket, seconds: float, keep:
     return kept[stdout], kept[stderr], max(sizes.values()) > FLOOD_BYTES
 
 
-def _stop(process: "subprocess.Popen[bytes]", control: socket.socket, owner: int) -> bytes:
+def _stop(process: subprocess.Popen[bytes], control: socket.socket, owner: int) -> bytes:
     """Returns what bubblewrap and the server wrote to stderr."""
     control.close()
     if os.getpid() != owner:  # a fork of the trainer, such as a data loader
