@@ -19,7 +19,8 @@ from trl_ext.envs.factory import env_factory, reward_named
 from trl_ext.episodes.config import EpisodeConfig
 from trl_ext.errors import InputError
 from trl_ext.evaluation.identity import name_of
-from trl_ext.evaluation.policy import holds_adapter, holds_whole_model, read_chat_template
+from trl_ext.evaluation.policy import read_chat_template
+from trl_ext.models.loading import holds_adapter, holds_whole_model
 from trl_ext.methods.rapo.buffer import DEFAULT_ENCODER, write_buffer
 from trl_ext.plots import plot
 from trl_ext.tools.crates import CRATES, crate_trajectories

@@ -9,16 +9,17 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig
+from transformers import GenerationConfig
 
 from trl_ext.engine.decoder import Dialogue, Request, Sample
 from trl_ext.engine.dropout import without_dropout
 from trl_ext.engine.randomness import torch_generators_kept
 from trl_ext.engine.sampling import Sampler
-from trl_ext.engine.support import has_fast_bfloat16, keep_4bit_layout, packing_obstacle
+from trl_ext.engine.support import keep_4bit_layout, packing_obstacle
 from trl_ext.episodes.loop import Speak
 from trl_ext.errors import InputError
 from trl_ext.evaluation.policy import Policy
+from trl_ext.models.vllm_support import vllm_obstacle
 
 logger = logging.getLogger("trl_ext")
 
@@ -47,7 +48,7 @@ class TorchSpeaker:
 
     @cached_property
     def _model(self) -> Any:
-        model = self._policy.loaded if self._policy.loaded is not None else _load(self._policy)
+        model = self._policy.load()
         if obstacle := packing_obstacle(model):
             logger.warning(f"Generating with `generate`, not the fast decoder: {obstacle}.")
         keep_4bit_layout(model)
@@ -122,28 +123,13 @@ def _without_trainers_autocast(model: Any) -> Iterator[None]:
         model.forward = wrapped
 
 
-def _load(policy: Policy) -> Any:
-    config = policy.config
-    use_cpu = config.use_cpu or not torch.accelerator.is_available()
-    dtype = config.dtype or ("bfloat16" if has_fast_bfloat16(use_cpu) else "float32")
-    options: dict[str, Any] = {"dtype": dtype, "device_map": "cpu" if use_cpu else "auto"}
-    if config.load_in_4bit:
-        nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
-        options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, **nf4)
-    model = AutoModelForCausalLM.from_pretrained(policy.base, **options, **policy.hub_options(policy.base))
-    if policy.adapter is None:
-        return model
-    from peft import PeftModel
-
-    # Not merged: in bfloat16 that would round away much of what the adapter has learnt.
-    return PeftModel.from_pretrained(model, policy.name, revision=config.model_revision)
-
-
 class VLLMSpeaker:
     batch_size = 2048
     device = torch.device("cpu")  # vLLM samples in a process of its own
 
     def __init__(self, policy: Policy) -> None:
+        if obstacle := vllm_obstacle(policy.source):
+            raise InputError(f"vLLM cannot serve the adapter {policy.name}, since {obstacle}. Remove `use_vllm`.")
         if find_spec("vllm") is None:
             raise InputError('`use_vllm` needs vLLM. On Python 3.14, install it with `pip install ".[vllm]"`.')
         self._policy = policy
@@ -162,23 +148,21 @@ class VLLMSpeaker:
         from huggingface_hub import snapshot_download
         from vllm.lora.request import LoRARequest
 
-        policy, config = self._policy, self._policy.config
+        saved, config = self._policy.source, self._policy.config
         options = {
             "dtype": config.dtype,
             "tensor_parallel_size": config.vllm_tensor_parallel_size,
             "gpu_memory_utilization": config.vllm_gpu_memory_utilization,
             "max_model_len": config.vllm_max_model_length,
-            **policy.hub_options(policy.base),
+            **saved.hub_options(saved.base),
         }
-        if policy.adapter is not None:
-            if policy.adapter.peft_type != "LORA" or policy.adapter.rank_pattern or policy.adapter.alpha_pattern:
-                raise InputError("vLLM serves only LoRA adapters of one rank and scale. Remove `use_vllm`.")
-            rank = next((rank for rank in _VLLM_LORA_RANKS if rank >= policy.adapter.r), policy.adapter.r)
+        if saved.adapter is not None:
+            rank = next((rank for rank in _VLLM_LORA_RANKS if rank >= saved.adapter.r), saved.adapter.r)
             options |= {"enable_lora": True, "max_lora_rank": rank}
-            is_local = os.path.isdir(policy.name)
-            folder = policy.name if is_local else snapshot_download(policy.name, revision=config.model_revision)
+            is_local = os.path.isdir(saved.name)
+            folder = saved.name if is_local else snapshot_download(saved.name, revision=config.model_revision)
             self._adapter = LoRARequest("evaluated", 1, folder)
-        self._engine = vllm.LLM(policy.base, seed=seed, **{k: v for k, v in options.items() if v is not None})
+        self._engine = vllm.LLM(saved.base, seed=seed, **{k: v for k, v in options.items() if v is not None})
 
     def _reply(self, requests: Mapping[int, Request]) -> dict[int, Sample]:
         from vllm import SamplingParams

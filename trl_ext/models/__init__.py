@@ -1,0 +1,1 @@
+"""Loads what training saved, as the model that was trained."""

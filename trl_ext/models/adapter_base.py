@@ -1,0 +1,46 @@
+"""What PEFT does not save about the model under an adapter, although the adapter is another model without it."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from transformers import AutoConfig
+
+from trl_ext.errors import InputError
+
+FILE = "adapter_base.json"
+_CONTEXT_SETTINGS = ("rope_parameters", "max_position_embeddings")
+
+
+@dataclass(frozen=True)
+class BaseChanges:
+    """How the base in training differed from its files."""
+
+    quantization_config: dict[str, Any] | None = None
+    text_config: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: str) -> Self:
+        try:
+            return cls(**json.loads(Path(path).read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{path} is damaged, or from a newer trl-ext: {error}") from error
+
+
+def complete_adapter_folder(model: Any, folder: str, state_dict: Any = None, trust_remote_code: bool = False) -> None:
+    """To be called after a PEFT model's `save_pretrained`, with the same `state_dict`."""
+    model.generation_config.save_pretrained(folder)
+    adapter = model.active_peft_config
+    try:
+        stored = AutoConfig.from_pretrained(
+            adapter.base_model_name_or_path, revision=adapter.revision, trust_remote_code=trust_remote_code
+        )
+    except OSError, ValueError:  # a base that was built in memory has no files to differ from
+        return
+    was, now = stored.get_text_config(), model.config.get_text_config()
+    if stored is not was and was.vocab_size != now.vocab_size:  # PEFT overlooks this in a vision wrapper
+        model.save_pretrained(folder, state_dict=state_dict, save_embedding_layers=True)
+    quantization = None if hasattr(stored, "quantization_config") else model.config.to_dict().get("quantization_config")
+    context = {name: getattr(now, name) for name in _CONTEXT_SETTINGS if getattr(now, name, 0) != getattr(was, name, 0)}
+    Path(folder, FILE).write_text(json.dumps(asdict(BaseChanges(quantization, context)), indent=2), encoding="utf-8")

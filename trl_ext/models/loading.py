@@ -1,0 +1,221 @@
+"""Loads a model or an adapter from a folder or the Hub."""
+
+import copy
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
+from transformers.quantizers import AutoQuantizationConfig
+from transformers.utils import cached_file
+
+from trl_ext.errors import InputError
+from trl_ext.models import adapter_base
+
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "trust_remote_code")
+_TRAINED_DEQUANTIZED = ("mxfp4", "fp8", "mxfp8")
+
+
+class WeightsMismatch(InputError):
+    """Saved weights that do not fill the model, which would be left partly untrained or random."""
+
+
+def holds_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").is_file()
+
+
+def holds_whole_model(folder: Path) -> bool:
+    return any(folder.glob("model*.safetensors"))
+
+
+class SavedModel:
+    """A model or an adapter by its folder or Hub name. No weights are read before `load`, so bad input is found early.
+
+    Args:
+        options: As for `from_pretrained`. Only those that find the files count: `revision`, `token` and the like.
+    """
+
+    def __init__(self, name: str | os.PathLike[str], **options: Any) -> None:
+        self.name = self.base = os.path.expanduser(name)
+        self._options = {option: options[option] for option in _HUB_OPTIONS if option in options}
+        self.adapter: Any = None
+        """The adapter's config, if `name` is one."""
+        self.base_changes = adapter_base.BaseChanges()
+        _check_folder(Path(self.name))
+        with self._explaining_errors():
+            if found := self.find("adapter_config.json"):
+                from peft import PeftConfig
+
+                self.adapter = PeftConfig.from_pretrained(os.path.dirname(found))
+                self.base = self.adapter.base_model_name_or_path or ""
+                if found := self.find(adapter_base.FILE):
+                    self.base_changes = adapter_base.BaseChanges.read(found)
+            self.config: Any = AutoConfig.from_pretrained(self.base, **self.hub_options(self.base))
+        self.config.get_text_config().update(self.base_changes.text_config)
+
+    def hub_options(self, name: str) -> dict[str, Any]:
+        """For `self.name` or `self.base`, each of which has its own revision."""
+        return self._options if name == self.name else self._options | {"revision": self.adapter.revision}
+
+    def find(self, file: str, name: str | None = None) -> str | None:
+        """The local path of one of the model's files, if it has that file."""
+        name = name or self.name
+        lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+        return cached_file(name, file, **self.hub_options(name), **lenient)
+
+    def owner_of(self, file: str) -> str:
+        """An adapter's own tokenizer and stop tokens come before those of its base."""
+        return self.name if self.find(file) else self.base
+
+    def tokenizer(self, **options: Any) -> Any:
+        with self._explaining_errors():
+            source = self.owner_of("tokenizer_config.json")
+            return AutoTokenizer.from_pretrained(source, **self.hub_options(source), **options)
+
+    @cached_property
+    def generation_config(self) -> Any:
+        with self._explaining_errors():
+            found = self.find("generation_config.json") or self.find("generation_config.json", self.base)
+            if found is None:
+                return GenerationConfig.from_model_config(self.config)
+            return GenerationConfig.from_pretrained(os.path.dirname(found))
+
+    @cached_property
+    def adapter_shapes(self) -> dict[str, torch.Size]:
+        """Of the adapter's weights, by their names in the base."""
+        from peft import load_peft_weights
+
+        with self._explaining_errors():
+            weights = load_peft_weights(self.name, device="cpu", **self._peft_options())
+        return {key.removeprefix("base_model.model."): weight.shape for key, weight in weights.items()}
+
+    def load(self, is_trainable: bool = False, **options: Any) -> Any:
+        """The model, in the class that TRL's trainer picks. `options` go to its `from_pretrained`."""
+        options = {option: value for option, value in options.items() if option not in _HUB_OPTIONS}
+        architecture = _architecture(self.config)
+        if self.adapter is None:
+            return self._load_base(architecture, options)
+        if options.get("quantization_config") is None:
+            options["quantization_config"] = self._quantization_in_training()
+        try:
+            return self._with_adapter(self._load_base(architecture, options), is_trainable)
+        except WeightsMismatch:
+            if self.config.get_text_config() is self.config:
+                raise
+        # The adapter may have been trained on a vision wrapper's language model alone.
+        return self._with_adapter(self._load_base(AutoModelForCausalLM, options), is_trainable)
+
+    def _quantization_in_training(self) -> Any:
+        stored = getattr(self.config, "quantization_config", None) or {}
+        if stored.get("quant_method") in _TRAINED_DEQUANTIZED:
+            return AutoQuantizationConfig.from_dict(stored | {"dequantize": True})
+        recorded = self.base_changes.quantization_config
+        return recorded and AutoQuantizationConfig.from_dict(recorded)
+
+    def _load_base(self, architecture: Any, options: dict[str, Any]) -> Any:
+        options = {option: value for option, value in options.items() if value is not None}
+        if self.base_changes.text_config:
+            options["config"] = copy.deepcopy(self.config)
+        with self._explaining_errors():
+            model, report = architecture.from_pretrained(
+                self.base,
+                **options | self.hub_options(self.base) | {"output_loading_info": True, "ignore_mismatched_sizes": True},
+            )
+        if random := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
+            raise WeightsMismatch(
+                f"The weights in {self.base} do not match its config.json: {len(random):,} are missing or have another "
+                f"shape, such as `{random[0]}`. Save or download the model again."
+            )
+        if not model.can_generate():
+            raise InputError(f"{self.base} is a `{type(model).__name__}`, which cannot generate text.")
+        model.generation_config = copy.deepcopy(self.generation_config)
+        return model
+
+    def _with_adapter(self, base: Any, is_trainable: bool) -> Any:
+        """Not merged: in bfloat16 that would round away much of what the adapter has learnt."""
+        from peft import PeftModel
+
+        self._match_vocabulary(base)
+        try:
+            return PeftModel.from_pretrained(
+                base, self.name, is_trainable=is_trainable, strict_adapter_check="error", **self._peft_options()
+            )
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, KeyError, ValueError) as error:
+            raise self._adapter_mismatch(" ".join(str(error).split())[:300]) from error
+
+    def _match_vocabulary(self, base: Any) -> None:
+        """An adapter holds the embeddings whole if tokens were added to them."""
+        layers = base.get_input_embeddings(), base.get_output_embeddings()
+        sizes = {
+            module.weight: shape[0]
+            for name, module in base.named_modules()
+            if module in layers
+            for part in ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
+            if (shape := self.adapter_shapes.get(f"{name}.{part}"))
+        }
+        if size := next((size for weight, size in sizes.items() if size != len(weight)), None):
+            if any(layer.weight not in sizes for layer in layers):
+                raise self._adapter_mismatch("Its vocabulary has another size, and it lacks one of the two embeddings.")
+            base.resize_token_embeddings(size, mean_resizing=False)
+
+    def _adapter_mismatch(self, cause: str) -> WeightsMismatch:
+        return WeightsMismatch(
+            f"The weights of the adapter {self.name} do not match its base, {self.base}. Check that "
+            f"`base_model_name_or_path` in adapter_config.json names the model that it was trained on. The cause: {cause}"
+        )
+
+    def _peft_options(self) -> dict[str, Any]:
+        return {option: value for option, value in self._options.items() if option != "trust_remote_code"}
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except (OSError, ValueError, SafetensorError) as error:
+            base = f", an adapter on {self.base!r}" if self.adapter else ""
+            raise InputError(
+                f"Cannot load the model {self.name!r}{base}. Give a Hub id (run `hf auth login` for a private one), or "
+                f"a folder with a model or an adapter, and its tokenizer. The cause: {str(error).strip().splitlines()[0]}"
+            ) from error
+
+
+def trainable_adapter(
+    name: str, model_init_kwargs: Mapping[str, Any] | None = None, quantization_config: Any = None
+) -> Any:
+    """The adapter `name` on its base, ready for more training. As in TRL, the weights are float32 by default.
+
+    The caller chooses `device_map`. Without a `quantization_config`, the base is quantized as it was in training.
+    """
+    options = {"dtype": "float32", **(model_init_kwargs or {})}
+    if quantization_config is not None:
+        if "quantization_config" in options:
+            raise InputError("`quantization_config` is both an argument and in `model_init_kwargs`. Remove one.")
+        options["quantization_config"] = quantization_config
+    return SavedModel(name, **options).load(is_trainable=True, **options)
+
+
+def _architecture(config: Any) -> Any:
+    """The class that saved the weights. For a vision wrapper, `AutoModelForCausalLM` names its modules differently."""
+    if named := getattr(transformers, (config.architectures or [""])[0], None):
+        return named
+    is_custom_wrapper = AutoModelForImageTextToText.__name__ in (getattr(config, "auto_map", None) or ())
+    return AutoModelForImageTextToText if is_custom_wrapper else AutoModelForCausalLM
+
+
+def _check_folder(folder: Path) -> None:
+    if holds_adapter(folder) and holds_whole_model(folder):
+        raise InputError(f"{folder} holds both an adapter and a whole model. Move one of them to another folder.")
+    is_empty = not (holds_adapter(folder) or (folder / "config.json").is_file())
+    if is_empty and (saved := list(folder.glob("checkpoint-*"))):
+        latest = max(saved, key=lambda path: (len(path.name), path.name))
+        raise InputError(f"{folder} holds no final model. Name one of its checkpoints, such as {latest}.")
