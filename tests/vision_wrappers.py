@@ -14,9 +14,9 @@ _QWEN_TEXT = {
 WRAPPERS = {
     "qwen3_5": (_QWEN_TEXT, _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 32}, {}),
     "gemma3": (
-        {},
+        {"tie_word_embeddings": False},
         _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8, "patch_size": 4},
-        {"mm_tokens_per_image": 4},
+        {"mm_tokens_per_image": 4, "tie_word_embeddings": False},
     ),
 }
 

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, ProgressCallback
 
 from trl_ext.cli.datasets import load_datasets
 from trl_ext.cli.hardware import warn_of_rounded_updates
+from trl_ext.cli.held_out import held_out_lines
 from trl_ext.cli.progress import RewardProgress
 from trl_ext.cli.recipe_file import read_yaml_value
 from trl_ext.cli.settings import Settings, parse_settings
@@ -20,8 +21,8 @@ from trl_ext.episodes.config import EpisodeConfig
 from trl_ext.errors import InputError
 from trl_ext.evaluation.identity import name_of
 from trl_ext.evaluation.policy import read_chat_template
-from trl_ext.models.loading import holds_adapter, holds_whole_model
 from trl_ext.methods.rapo.buffer import DEFAULT_ENCODER, write_buffer
+from trl_ext.models.loading import holds_adapter, holds_whole_model
 from trl_ext.plots import plot
 from trl_ext.tools.crates import CRATES, crate_trajectories
 from trl_ext.trainer import GRPOTrainer
@@ -55,12 +56,8 @@ def run(recipe: Mapping[str, Any], overrides: Sequence[str]) -> None:
             step = int(best.rpartition("-")[2])
             say(f"The model is that of step {step}, which had the best `{args.metric_for_best_model}`.")
         by_step = {log["step"]: log for log in reversed(trainer.state.log_history) if "eval_reward" in log}
-        logs = [*filter(None, [by_step.get(0)]), by_step.get(step) or trainer.evaluate()]
-        names = ["return"] if data.env else ["reward"] * bool(settings.engine.reward_funcs) + ["accuracy"]
-        names += ["success"] * ("eval_episodes/success" in logs[-1])
-        for name in names:
-            *before, after = (_score(log, name) for log in logs)
-            say(f"Held-out {name}: {before[0]} before, {after} after" if before else f"Held-out {name}: {after}")
+        after = by_step.get(step) or trainer.evaluate()
+        say("\n".join(held_out_lines(by_step.get(0), after, shows_reward=bool(settings.engine.reward_funcs))))
     trainer.save_state()
     say(f"The model and trainer_state.json are in {args.output_dir}")
     if trainer.is_world_process_zero() and any(log.get("reward") is not None for log in trainer.state.log_history):
@@ -153,8 +150,3 @@ def _tokenizer(settings: Settings) -> Any:
         padding_side="left",
         chat_template=read_chat_template(str(settings.engine.chat_template_path)),
     )
-
-
-def _score(log: Mapping[str, Any], name: str) -> str:
-    value = log.get({"success": "eval_episodes/success", "accuracy": "eval_pass@1"}.get(name, "eval_reward"))
-    return "unscored" if value is None else format(value, ".3g" if name in ("return", "reward") else ".1%")

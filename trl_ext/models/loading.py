@@ -122,11 +122,9 @@ class SavedModel:
         options = {option: value for option, value in options.items() if value is not None}
         if self.base_changes.text_config:
             options["config"] = copy.deepcopy(self.config)
+        options |= self.hub_options(self.base) | {"output_loading_info": True, "ignore_mismatched_sizes": True}
         with self._explaining_errors():
-            model, report = architecture.from_pretrained(
-                self.base,
-                **options | self.hub_options(self.base) | {"output_loading_info": True, "ignore_mismatched_sizes": True},
-            )
+            model, report = architecture.from_pretrained(self.base, **options)
         if random := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
             raise WeightsMismatch(
                 f"The weights in {self.base} do not match its config.json: {len(random):,} are missing or have another "
@@ -142,34 +140,34 @@ class SavedModel:
         from peft import PeftModel
 
         self._match_vocabulary(base)
+        options = {"is_trainable": is_trainable, "strict_adapter_check": "ignore", **self._peft_options()}
+        options["key_mapping"] = getattr(base, "_checkpoint_conversion_mapping", None)
         try:
-            return PeftModel.from_pretrained(
-                base, self.name, is_trainable=is_trainable, strict_adapter_check="error", **self._peft_options()
-            )
+            model = PeftModel.from_pretrained(base, self.name, **options)
+            report = model.load_adapter(self.name, "default", **options)  # only this call tells what matched
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, KeyError, ValueError) as error:
             raise self._adapter_mismatch(" ".join(str(error).split())[:300]) from error
+        # PEFT stores a resized embedding of `modules_to_save` twice, and its own strict check trips over the copy.
+        if stray := [key for key in (*report.missing_keys, *report.unexpected_keys) if ".modules_to_save." not in key]:
+            raise self._adapter_mismatch(f"{len(stray):,} weights are missing or left over, such as `{stray[0]}`.")
+        return model
 
     def _match_vocabulary(self, base: Any) -> None:
         """An adapter holds the embeddings whole if tokens were added to them."""
-        layers = base.get_input_embeddings(), base.get_output_embeddings()
-        sizes = {
-            module.weight: shape[0]
-            for name, module in base.named_modules()
-            if module in layers
-            for part in ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
-            if (shape := self.adapter_shapes.get(f"{name}.{part}"))
-        }
+        layers, shapes = adapter_base.embedding_keys(base), self.adapter_shapes
+        sizes = {layer.weight: shapes[key][0] for key, layer in layers.items() if key in shapes}
         if size := next((size for weight, size in sizes.items() if size != len(weight)), None):
-            if any(layer.weight not in sizes for layer in layers):
+            if any(layer.weight not in sizes for layer in layers.values()):
                 raise self._adapter_mismatch("Its vocabulary has another size, and it lacks one of the two embeddings.")
             base.resize_token_embeddings(size, mean_resizing=False)
 
     def _adapter_mismatch(self, cause: str) -> WeightsMismatch:
         return WeightsMismatch(
             f"The weights of the adapter {self.name} do not match its base, {self.base}. Check that "
-            f"`base_model_name_or_path` in adapter_config.json names the model that it was trained on. The cause: {cause}"
+            "`base_model_name_or_path` in adapter_config.json names the model that it was trained on. "
+            f"The cause: {cause}"
         )
 
     def _peft_options(self) -> dict[str, Any]:
@@ -183,9 +181,10 @@ class SavedModel:
             raise
         except (OSError, ValueError, SafetensorError) as error:
             base = f", an adapter on {self.base!r}" if self.adapter else ""
+            cause = str(error).strip().partition("\n")[0]
             raise InputError(
                 f"Cannot load the model {self.name!r}{base}. Give a Hub id (run `hf auth login` for a private one), or "
-                f"a folder with a model or an adapter, and its tokenizer. The cause: {str(error).strip().splitlines()[0]}"
+                f"a folder with a model or an adapter, and its tokenizer. The cause: {cause}"
             ) from error
 
 

@@ -8,12 +8,13 @@ from statistics import fmean
 from typing import Any, NamedTuple, override
 
 import trl.rewards
-from accelerate.utils import gather_object
+from accelerate.utils import gather_object, is_peft_model
 
 from trl_ext.data.checks import column_of, first_row
 from trl_ext.engine.cycle import Cycle
 from trl_ext.errors import InputError, require_choice, require_number
 from trl_ext.measures import Tally, problem_key, reaches, scores_by_problem, tally
+from trl_ext.models.adapter_base import complete_adapter_folder
 from trl_ext.rewards import REWARDS, unreadable_golds, vote_labels
 from trl_ext.rewards.golds import unbound
 from trl_ext.trainer.diagnostics import DiagnosingTrainer
@@ -150,6 +151,12 @@ class EvaluatingTrainer(DiagnosingTrainer):
             output.metrics.update({f"{metric_key_prefix}_{name}": float(each.mean()) for name, each in scores.items()})
             output.metrics[f"{metric_key_prefix}_problems"] = len(self._tallies)
         return output
+
+    @override
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        super()._save(output_dir, state_dict)
+        if is_peft_model(model := self.accelerator.unwrap_model(self.model, keep_torch_compile=False)):
+            complete_adapter_folder(model, output_dir or self.args.output_dir, state_dict, self.args.trust_remote_code)
 
 
 def _pooled(tallies: list[Tally]) -> Tally:
