@@ -1,12 +1,22 @@
-"""Errors that the user can mend."""
+"""Errors that the user can mend, and messages that are safe to show."""
 
+import logging
 import math
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from numbers import Integral, Real
 
+_URL_PASSWORD = re.compile(r"(?<=://)[^\s/?#]+(?=@)")
+_URL_KEY = re.compile(r"""([?&][\w-]*(?:key|token|secret|password|auth|sig|signature)=)[^\s&'"]+""", re.IGNORECASE)
 
-class InputError(ValueError):
+
+class _SafeMessage(Exception):
+    def __str__(self) -> str:
+        return safe_text(super().__str__())
+
+
+class InputError(_SafeMessage, ValueError):
     """A setting, file or row that cannot be used. The message names it and the remedy."""
 
 
@@ -19,6 +29,23 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def printable(text: str) -> str:
     """With control characters spelled out, so that a terminal or a plot shows them and does not obey them."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def safe_text(text: str) -> str:
+    """For a message that may quote anything: printable lines, without the credentials of any URL."""
+    text = _URL_KEY.sub(r"\1***", _URL_PASSWORD.sub("***", text))
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def _make_safe(record: logging.LogRecord) -> bool:
+    record.msg, record.args = safe_text(record.getMessage()), ()
+    if record.exc_info:
+        record.exc_text = safe_text(logging.Formatter().formatException(record.exc_info))
+    return True
+
+
+# A logger's filter does not cover its children, so every module logs under this one name.
+logging.getLogger("trl_ext").addFilter(_make_safe)
 
 
 def require_choice(setting: str, value: object, choices: Iterable[str]) -> None:
@@ -42,5 +69,5 @@ def require_flag(setting: str, value: bool) -> None:
         raise InputError(f"`{setting}` is {value!r}, but must be true or false.")
 
 
-class ServiceDown(ConnectionError):
+class ServiceDown(_SafeMessage, ConnectionError):
     """From a tool or an environment that cannot work at all. Unlike other failures, it stops the run at once."""

@@ -51,8 +51,7 @@ def env_factory(spec: str | Mapping[str, Any] | list[Any]) -> Callable[[], Env]:
     name, reward_path = keywords.pop("name", None), keywords.pop("reasoning_reward", None)
     if not isinstance(name, str):
         raise InputError(
-            f"The environment {spec!r} needs a name, as in `sokoban`, `package.module:callable` "
-            "or `{name: sokoban, size: 8}`."
+            "An environment needs a name, as in `sokoban`, `package.module:callable` or `{name: sokoban, size: 8}`."
         )
     if reward_path is not None and ":" not in name and keywords.get("think") is False:
         raise InputError("`reasoning_reward` has nothing to reward with `think: false`. Remove one of them.")

@@ -7,7 +7,7 @@ from functools import partial
 from inspect import iscoroutinefunction
 
 from trl_ext.envs.protocol import Info, Step
-from trl_ext.errors import InputError, ServiceDown, require_choice, require_count, require_number
+from trl_ext.errors import InputError, ServiceDown, require_choice, require_count, require_number, safe_text
 from trl_ext.rewards.extraction import boxed_answers
 from trl_ext.rewards.maths.reward import math_match
 from trl_ext.rewards.questions import Grader, exact_match, token_f1
@@ -105,8 +105,9 @@ class ToolEnv:
             raise error
         if error is not None:
             self._errors += 1
-            self._warning = f"The tool `{name}` raised {type(error).__name__}: {error!s:.{_LONGEST_ERROR}}"
-            return f"Error: {type(error).__name__}: {error}"[: min(_LONGEST_ERROR, self.max_result_characters)]
+            cause = safe_text(f"{type(error).__name__}: {error}")  # the model reads it, and saved episodes keep it
+            self._warning = f"The tool `{name}` raised {cause:.{_LONGEST_ERROR}}"
+            return f"Error: {cause}"[: min(_LONGEST_ERROR, self.max_result_characters)]
         output = str(future.result()).strip("\n")
         return output[: self.max_result_characters] + " [cut]" * (len(output) > self.max_result_characters)
 
