@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from trl_ext.cli.flags import parser_for
+from trl_ext.cli.parser import Parser
 from trl_ext.control.bandits import BanditConfig, run_bandits, two_armed_examples
 
 
@@ -11,7 +11,7 @@ def main(argv: list[str]) -> None:
         "Solve ReMax's two-armed examples, and measure regret on posterior bandits. "
         "The curves go to a new folder, bandits-DATE-TIME, unless you name one."
     )
-    parser = parser_for(BanditConfig, "bandit", description)
+    parser = Parser(BanditConfig, "bandit", description)
     settings = vars(parser.parse_args(argv))
     settings["output_dir"] = settings["output_dir"] or f"bandits-{datetime.now():%Y%m%d-%H%M%S}"
     config = BanditConfig(**settings)

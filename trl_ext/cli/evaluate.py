@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from trl_ext.cli.flags import parser_for
+from trl_ext.cli.parser import Parser
 from trl_ext.cli.recipe_file import read_yaml_value
 from trl_ext.errors import InputError
 from trl_ext.evaluation.config import EvalConfig
@@ -45,7 +45,7 @@ def _evaluate(arguments: Namespace) -> Any:
 
 
 def _parse(argv: list[str]) -> Namespace:
-    parser = parser_for(EvalConfig, "eval", "Measure pass@k, avg@n and majority vote.")
+    parser = Parser(EvalConfig, "eval", "Measure pass@k, avg@n and majority vote.")
     parser.add_argument("--model_name_or_path", help="A Hub name or a folder, of a model or an adapter.")
     parser.add_argument("--dataset_name", nargs="+", action="extend", help="Benchmarks, Hub names or files.")
     parser.add_argument("--env", help="An environment, as a recipe names it.")

@@ -1,15 +1,15 @@
 """`trl-ext recipes`."""
 
+from argparse import ArgumentParser
 from pathlib import Path
 
-from trl_ext.cli.flags import Parser
 from trl_ext.cli.recipe_file import packaged_files, packaged_recipes, read_recipe
 from trl_ext.errors import InputError, suggest
 
 
 def main(argv: list[str]) -> None:
     description = "List the packaged recipes and launch files, or copy them out to edit."
-    parser = Parser("trl-ext recipes", description=description, allow_abbrev=False)
+    parser = ArgumentParser("trl-ext recipes", description=description, allow_abbrev=False)
     parser.add_argument("names", nargs="*", metavar="NAME", help="as listed, or a folder such as `cpu` (default: all)")
     parser.add_argument("--output_dir", help="copy them into this folder")
     arguments = parser.parse_args(argv)

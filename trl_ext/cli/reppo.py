@@ -2,13 +2,13 @@
 
 import sys
 
-from trl_ext.cli.flags import parser_for
+from trl_ext.cli.parser import Parser
 from trl_ext.control import RePPOConfig, train_reppo
 
 
 def main(argv: list[str]) -> None:
     description = "Train RePPO or a baseline. Defaults are the paper's for the environment: see docs/control.md."
-    config = RePPOConfig(**vars(parser_for(RePPOConfig, "reppo", description).parse_args(argv)))
+    config = RePPOConfig(**vars(Parser(RePPOConfig, "reppo", description).parse_args(argv)))
     try:
         results = train_reppo(config)
     except KeyboardInterrupt:

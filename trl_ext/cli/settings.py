@@ -9,11 +9,11 @@ from types import NoneType, UnionType
 from typing import Any, NoReturn, get_args, get_origin, get_type_hints
 
 import trl
-from transformers import HfArgumentParser
 
-from trl_ext.cli.flags import OneLineErrors, Parser, field_name
 from trl_ext.cli.hardware import hardware_defaults
+from trl_ext.cli.parser import Parser, field_name
 from trl_ext.cli.recipe_file import read_yaml_value
+from trl_ext.cli.yaml_text import QUOTING, dump_json
 from trl_ext.data.config import DataConfig
 from trl_ext.episodes.config import EpisodeConfig
 from trl_ext.errors import InputError, suggest
@@ -55,19 +55,15 @@ class Settings:
     """For a method whose config lacks these fields."""
 
 
-class _Parser(OneLineErrors, HfArgumentParser):
-    """Reads TRL's configs as its own scripts do."""
-
-
 def parse_settings(recipe: Mapping[str, Any], overrides: Sequence[str]) -> Settings:
-    method_parser = Parser(add_help=False, allow_abbrev=False)
+    method_parser = Parser((), "train RECIPE", add_help=False)
     method_parser.add_argument("--method", nargs="+", default=recipe.get("method", "grpo"))
     chosen, flags = method_parser.parse_known_args(overrides)
     methods = chosen.method if isinstance(chosen.method, list) and chosen.method else [chosen.method]
 
     classes: tuple[Any, ...] = (DataConfig, EngineConfig, trl.ModelConfig, config_class_for(methods))
     classes += () if issubclass(classes[-1], EpisodeConfig) else (EpisodeConfig,)
-    parser = _Parser(classes, prog="trl-ext train RECIPE", allow_abbrev=False)
+    parser = Parser(classes, "train RECIPE")
     hints = {name: hint for cls in classes for name, hint in get_type_hints(cls).items()}
     types = {f.name: hints[f.name] for cls in classes for f in fields(cls) if f.init}
     parser.set_defaults(dtype=None, eval_on_start=None)  # left to `hardware_defaults`, and to the run
@@ -101,14 +97,16 @@ def parse_settings(recipe: Mapping[str, Any], overrides: Sequence[str]) -> Setti
         raise InputError(str(error)) from error
 
 
-def _as_flags(parser: _Parser, name: str, value: Any, hint: Any) -> list[str]:
+def _as_flags(parser: Parser, name: str, value: Any, hint: Any) -> list[str]:
     """Numbers and words go through the parser as flags do, which checks their types. The rest become its defaults."""
     if name == "resume_from_checkpoint" and isinstance(value, bool):
         value = str(value)
     if name == "reward_funcs" and isinstance(value, list) and not all(isinstance(each, str) for each in value):
         raise InputError(f"`reward_funcs` is {value!r:.80}, but must list names, such as `[math, my_module:reward]`.")
     if name in ("env", "eval_env") and isinstance(value, dict | list):
-        value = json.dumps(value, ensure_ascii=False, default=str)
+        value = dump_json(value)
+    if isinstance(value, int | float | dict | list) and {*_kinds(hint)} <= {str, NoneType}:  # `007` is read as 7
+        raise InputError(f"`{name}` takes text, but YAML reads it as `{type(value).__name__}`. {QUOTING}")
     if not isinstance(value, NoneType | bool | dict | list):
         return [f"--{name}={value}"]
     if type(value) not in _kinds(hint):
