@@ -156,6 +156,14 @@ def test_a_collapse_after_a_solved_spell_still_warns():
     assert ["Echo Trap" in warning for warning in warnings] == [False, True]
 
 
+def test_the_collapse_warnings_advise_no_filter():
+    watch = CollapseWatch()
+    [echo] = filter(None, [watch.see_generation(spread, 0.0, 1.0, kept=4) for spread in [0.5] * 10 + [0.0] * 9])
+    [template] = filter(None, [watch.see_reasoning(accuracy, 1 / 8, 2.0) for accuracy in (0.8, 0.2, 0.15)])
+    assert "a lower learning rate or more groups" in echo
+    assert "filter" not in echo + template
+
+
 def test_a_solved_task_is_not_called_a_collapse():
     watch = CollapseWatch()
     warnings = [watch.see_generation(spread, 1.0, 0.1, kept=4) for spread in [0.5] * 10 + [0.0] * 9]

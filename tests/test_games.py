@@ -200,6 +200,11 @@ def test_bandit_roles(name, evaluation, safe, risky):
     assert pull(GAMES[name](), risky, evaluation=evaluation)[1]
 
 
+def test_success_is_the_arm_that_pays_more_on_average():
+    game = Bandit(risky_probability=0.1)
+    assert [pull(game, arm)[1] for arm in ("Phoenix", "Dragon")] == [True, False]
+
+
 def test_the_seed_picks_a_pair_of_arms_and_their_order():
     game = Bandit([["A", "B"], ["C", "D"]])
     shown = Counter(game.reset(seed=seed)[0] for seed in range(800))

@@ -2,6 +2,7 @@
 
 import copy
 import statistics
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -27,6 +28,7 @@ from trl_ext import (
     VarianceFilter,
     training_states,
 )
+from trl_ext.envs import Bandit
 from trl_ext.functional import bilevel_gae, gae, whitened
 
 VECTORS = vectors("starpo")
@@ -186,7 +188,7 @@ def test_the_critic_on_single_turn_data_learns_the_rewards(tiny, caplog):
 
 
 def test_dropped_groups_reach_no_model(tiny):
-    run = build(tiny(), **STARPO, beta=0.1)
+    run = build(tiny(), **STARPO, filter_keep_fraction=0.25, beta=0.1)
     seen = []
     [critic] = [plugin for plugin in run.trainer.plugins if isinstance(plugin, Critic)]
     for model in (critic.model.network.base_model, run.trainer.ref_model):
@@ -257,18 +259,42 @@ def test_a_tiny_model_learns_a_task_that_pays_only_at_the_end(tiny, use_critic):
     assert run.trainer.evaluate()["eval_episodes/success"] > 0.9
 
 
+class Arms:
+    """A sure 0.15 for the reply `0`, and a chance of 1 for the reply `1`."""
+
+    def __init__(self, chance):
+        self.game = Bandit(names=("0", "1"), risky_probability=chance)
+
+    def reset(self, *, seed=None, options=None):
+        return "=", self.game.reset(seed=seed, options=options)[1]
+
+    def step(self, reply):
+        return self.game.step(reply) if reply in ("0", "1") else ("", -0.1, True, False, {})
+
+
+@pytest.mark.parametrize(("chance", "better"), [(0.1, "0"), (0.25, "1")])
+def test_the_defaults_learn_the_better_arm_of_a_bandit(tiny, chance, better):
+    options = {"num_generations": 8, "per_device_train_batch_size": 128, "gradient_accumulation_steps": 1}
+    options |= {"optim": "adamw_torch", "learning_rate": 3e-3, "temperature": 1.0, "max_steps": 30}
+    options |= {"max_turn_length": 1, "env_threads": False, "diagnostics_steps": 0}
+    run = play(tiny(alphabet="01=", initializer_range=0.02), partial(Arms, chance), **STARPO, **options)
+    picks = [run.trainer.processing_class.decode(r.completion_ids[0]) for r in rollouts_of(run.spy.generated[-1])]
+    assert picks.count(better) / len(picks) > 0.65
+
+
 def test_a_filter_with_nothing_to_choose_from_says_so(tiny, caplog):
-    build(tiny(), **STARPO)
-    assert "drops nothing" not in caplog.text
     build(tiny(), **STARPO, gradient_accumulation_steps=1)
+    build(tiny(), **STARPO, filter_keep_fraction=0.25)
+    assert "drops nothing" not in caplog.text
+    build(tiny(), **STARPO, filter_keep_fraction=0.25, gradient_accumulation_steps=1)
     assert "drops nothing" in caplog.text
 
 
-def test_the_config_has_the_papers_settings():
+def test_the_config_has_the_papers_settings_but_for_the_filter():
     config = StarPOConfig(use_cpu=True, num_initial_states=8, num_generations=16)
     assert (config.epsilon, config.epsilon_high, config.beta, config.max_turns) == (0.2, 0.28, 0, 5)
     assert (config.generation_batch_size, config.gradient_accumulation_steps) == (128, 16)
-    assert config.make_plugins() == [VarianceFilter(0.25), Critic(1e-5)]
+    assert config.make_plugins() == [VarianceFilter(1), Critic(1e-5)]
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,10 @@ class EITrainer(PresetTrainer):
 
 @dataclass
 class StarPOConfig(EpisodePresetConfig):
-    """StarPO-S: a variance filter, a critic, clip-higher and no KL penalty, over a token mean."""
+    """StarPO-S: a critic, clip-higher and no KL penalty, over a token mean.
+
+    The paper's variance filter is off, because it favours gambles: it keeps the groups in which one happened to pay.
+    """
 
     loss_type: str = setting("dapo", "TRL's loss type.")
     scale_rewards: str = setting("none", "TRL's reward scaling, without a critic.")
@@ -146,7 +149,7 @@ class StarPOConfig(EpisodePresetConfig):
     max_turn_length: int | None = setting(400, "The most tokens in a reply.")
     num_initial_states: int | None = setting(None, "Groups in each generation; by default one optimizer step's.")
     gradient_accumulation_steps: int | None = setting(None, "By default 1, or all of `num_initial_states`.")
-    filter_keep_fraction: float = setting(VarianceFilter.keep_fraction, "The share of groups kept; 1 for no filter.")
+    filter_keep_fraction: float = setting(1.0, "The share of groups kept. The paper's is 0.25.")
     filter_top_p: float | None = setting(VarianceFilter.top_p, "Or keep the groups that hold this share of variance.")
     use_critic: bool = setting(True, "PPO's advantages from a value model, in place of GRPO's.")
     critic_learning_rate: float = setting(Critic.learning_rate, "It stays constant.")
@@ -212,7 +215,7 @@ class RAPOConfig(EpisodePresetConfig):
     retrieval_top_k: int = setting(StepRetrieval.top_k, "Take the best-rewarded of this many nearest steps.")
     retrieval_min_reward: float | None = setting(StepRetrieval.min_reward, "Skip a step whose reward is lower.")
     retrieval_same_question: bool = setting(StepRetrieval.same_question, "Retrieve from the same question only.")
-    retrieval_final_steps: bool = setting(StepRetrieval.final_steps, "Allow steps that hold an answer.")
+    retrieval_final_steps: bool = setting(StepRetrieval.final_steps, "False skips steps that hold an answer.")
 
     def make_plugins(self) -> list[Plugin]:
         named = {f.name.removeprefix("retrieval_"): f.name for f in fields(self) if f.name.startswith("retrieval_")}

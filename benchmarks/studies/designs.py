@@ -136,7 +136,7 @@ STARPO = Study(
         "StarPO": Arm("StarPO", GRPO_VARIANT),
         "Filter alone": Arm("StarPO", GRPO_VARIANT | {"filter_keep_fraction": 0.25}),
         "Critic alone": Arm("StarPO", PLAIN_STARPO | CRITIC),
-        "StarPO-S": Arm("StarPO", CRITIC),
+        "StarPO-S": Arm("StarPO", CRITIC | {"filter_keep_fraction": 0.25}),
     },
     rates=RATES,
     tuned_on=readings.pass_at,

@@ -1,5 +1,5 @@
-# StarPO-S on FrozenLake, without slips or reasoning. A 135M model learns the format, and then repeats itself,
-# which shows the collapse warning. For a game that it solves, see docs/starpo.md.
+# StarPO-S on FrozenLake, without slips or reasoning. A 135M model learns little more than the format.
+# For a game that it solves, see docs/starpo.md.
 method: starpo
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 env: {name: frozen_lake_no_slip, think: false}
@@ -10,7 +10,6 @@ per_device_train_batch_size: 8
 gradient_accumulation_steps: 4
 max_turns: 2
 max_turn_length: 16
-filter_keep_fraction: 0.5
 max_steps: 24
 learning_rate: 3.0e-5
 critic_learning_rate: 1.0e-4

@@ -13,7 +13,7 @@ type Names = Sequence[str] | Sequence[Sequence[str]]
 
 
 class Bandit(Game):
-    """The safe arm pays a little every time. The risky arm pays more on average, and choosing it is success.
+    """The safe arm pays a little every time. Success is choosing an arm that pays the most on average.
 
     `names` is a (safe, risky) pair, or a list of pairs that the seed picks from. `test_names` takes its place in
     evaluation. `reversed` swaps the roles in both.
@@ -50,10 +50,11 @@ class Bandit(Game):
         self._noise = noise
 
     def _play(self, action: str) -> Outcome:
+        risky_mean = self.risky_reward * self.risky_probability
         if action != self._risky:
-            return Outcome(self.safe_reward, over=True, success=False)
+            return Outcome(self.safe_reward, over=True, success=self.safe_reward >= risky_mean)
         paid = self._noise.random() < self.risky_probability
-        return Outcome(self.risky_reward if paid else 0.0, over=True, success=True)
+        return Outcome(self.risky_reward if paid else 0.0, over=True, success=risky_mean >= self.safe_reward)
 
     def _render(self) -> str:
         return ", ".join(self.actions)

@@ -69,7 +69,7 @@ class CollapseWatch:
             fall += f", and entropy has gone from {self.first_entropy:.3g} to {entropy:.3g}"
         return (
             f"Training may be collapsing into an Echo Trap, where the model repeats itself: {fall}. Unless the task is "
-            "solved, start a new run from an earlier checkpoint, with a lower learning rate or a stronger filter."
+            "solved, start a new run from an earlier checkpoint, with a lower learning rate or more groups a step."
         )
 
     def see_reasoning(self, accuracy: float, chance: float, conditional_entropy: float) -> str | None:
@@ -83,8 +83,8 @@ class CollapseWatch:
             return None
         return (
             "Template collapse may be beginning: the model's reasoning still varies, but no longer depends on what it "
-            f"is shown. It points to its own prompt {accuracy:.0%} of the time, where chance is {chance:.0%}. Try "
-            "`filter_top_p=0.9`, or reward the reasoning."
+            f"is shown. It points to its own prompt {accuracy:.0%} of the time, where chance is {chance:.0%}. Read "
+            "the saved episodes to see whether that is so."
         )
 
     def see_evaluation(self, success: float) -> None:
