@@ -96,7 +96,8 @@ def test_each_step_is_found_by_its_history(tmp_path, encoder, monkeypatch):
         ((CITY, []), {"min_reward": -9}, None),
         ((SUM, []), {"same_question": True, "top_k": 99}, "42"),
         ((SUM, []), {"same_question": True, "final_steps": False}, None),
-        ((CITY, ["open a map"]), {"final_steps": False}, "open a map"),
+        ((CITY, ["open a map"]), {"final_steps": False}, None),
+        ((CITY, []), {"final_steps": False}, "open a map"),
         (("Who wrote Emma", []), {"same_question": True}, None),
         ((" Capital of\nPeru?", ["open a map"]), {"same_question": True}, "Lima"),
     ],
@@ -108,12 +109,15 @@ def test_settings(buffer, history, settings, step):
 HISTORIES = st.tuples(st.sampled_from([EMMA, SUM, CITY, "New?"]), st.lists(st.text(max_size=8), max_size=2))
 
 
-@given(st.lists(HISTORIES, max_size=5), st.integers(1, 4), st.booleans(), st.booleans())
-def test_restrictions_come_before_the_search(buffer, histories, top_k, same_question, final_steps):
-    steps = buffer.retrieve(histories, top_k=top_k, same_question=same_question, final_steps=final_steps)
+@given(st.lists(HISTORIES, max_size=5), st.integers(1, 4), st.booleans())
+def test_without_final_steps_a_retrieval_is_the_same_or_skipped(buffer, histories, top_k, same_question):
+    steps = buffer.retrieve(histories, top_k=top_k, same_question=same_question)
     for (question, _), step in zip(histories, steps, strict=True):
         sources = [t for t in TRAJECTORIES if t.question == question or not same_question]
-        assert step in ([s for t in sources for s in (t.steps if final_steps else t.steps[:-1])] or [None])
+        assert step in ([s for t in sources for s in t.steps] or [None])
+    answers = {t.steps[-1] for t in TRAJECTORIES}
+    without = buffer.retrieve(histories, top_k=top_k, same_question=same_question, final_steps=False)
+    assert without == [None if step in answers else step for step in steps]
 
 
 @pytest.mark.parametrize("setting", [{"top_k": 0}, {"min_reward": "1"}, {"same_question": "no"}, {"final_steps": 0}])
@@ -202,7 +206,7 @@ def test_format_1_is_still_read(encoder):
     histories = [(EMMA, []), (EMMA, ["look up Emma"]), ("2 + 2?", [])]
     assert buffer.retrieve(histories, same_question=True) == ["look up Emma", "Jane Austen", "naïve sum: 4"]
     assert buffer.retrieve(histories, min_reward=1.0) == ["look up Emma", "Jane Austen", None]
-    assert buffer.retrieve(histories, final_steps=False) == ["look up Emma"] * 3
+    assert buffer.retrieve(histories, final_steps=False) == ["look up Emma", None, None]
 
 
 @pytest.mark.slow

@@ -108,7 +108,7 @@ class StepBuffer:
             top_k: Take the step with the highest reward among this many nearest, and the nearest on ties.
             min_reward: Give `None` where the chosen step's reward is below this, or unknown.
             same_question: Search only the steps of the history's own question.
-            final_steps: Whether to search the last steps of trajectories, which hold their answers.
+            final_steps: If false, give `None` where the chosen step ends its trajectory, and so holds the answer.
         """
         require_count("top_k", top_k)
         require_flag("same_question", same_question)
@@ -123,30 +123,31 @@ class StepBuffer:
         queries = self._encode([history_key(*history) for history in histories])
         rewards = self._stored.entries["reward"]
         steps: list[str | None] = [None] * len(histories)
-        for asking, among in self._candidates(histories, same_question, final_steps):
+        for asking, among in self._candidates(histories, same_question):
             for index, rows in zip(asking, nearest(self._keys, queries[asking], top_k, among), strict=True):
                 row = max(rows, key=lambda row: _merit(rewards[row]), default=None)
                 if row is not None and (min_reward is None or rewards[row] >= min_reward):
-                    steps[index] = self._stored.step(row)
+                    steps[index] = self._step(row, final_steps)
         return steps
 
     def at_random(self, rng: random.Random, final_steps: bool = True) -> str | None:
-        rows = np.flatnonzero(self._allowed(final_steps))
-        return self._stored.step(rows[rng.randrange(len(rows))]) if len(rows) else None
+        rows = np.flatnonzero(~self._excluded)
+        return self._step(rows[rng.randrange(len(rows))], final_steps) if len(rows) else None
 
     def exclude(self, questions: Iterable[str]) -> int:
         """Never retrieve these questions' steps. Returns how many steps that is."""
         self._excluded = np.isin(self._stored.entries["question"], [_question_id(question) for question in questions])
         return int(self._excluded.sum())
 
-    def _allowed(self, final_steps: bool) -> np.ndarray:
-        return ~self._excluded if final_steps else ~(self._excluded | self._stored.entries["final"])
+    def _step(self, row: int, final_steps: bool) -> str | None:
+        """No other step takes a final one's place: the next nearest belongs to another point in an episode."""
+        return self._stored.step(row) if final_steps or not self._stored.entries["final"][row] else None
 
     def _candidates(
-        self, histories: Sequence[History], same_question: bool, final_steps: bool
+        self, histories: Sequence[History], same_question: bool
     ) -> Iterator[tuple[list[int], torch.Tensor | None]]:
         """Groups of histories, each with the rows that it may take, or `None` for all."""
-        entries, allowed = self._stored.entries, self._allowed(final_steps)
+        entries, allowed = self._stored.entries, ~self._excluded
         if not same_question:
             among = None if allowed.all() else torch.from_numpy(np.flatnonzero(allowed))
             yield list(range(len(histories))), among

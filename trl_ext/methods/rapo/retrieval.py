@@ -42,7 +42,7 @@ class StepRetrieval(Plugin):
     min_reward: float | None = None
     same_question: bool = False
     final_steps: bool = True
-    """Whether steps that hold an answer can be retrieved."""
+    """If false, a retrieval that finds a step with an answer is skipped."""
     encoder: str | None = None
     """If given, it must be the buffer's."""
 

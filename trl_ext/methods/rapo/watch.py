@@ -28,5 +28,6 @@ class RetrievalWatch:
         if self._shows_answers and self._leads >= _LEADS_RUNNING:
             yield (
                 "Episodes that retrieve keep scoring far above those that cannot, so the model may be copying the "
-                "teacher's answers, which evaluation will not show it. Try `retrieval_final_steps=False`."
+                "teacher's answers, which evaluation will not show it. Judge the run by its evaluations. "
+                "`retrieval_final_steps=False` skips the retrievals that would show an answer."
             )
