@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from datasets import Dataset
 from formula import assert_follows_objective, group_advantages, groups_of, leads_with_trace, logps_under
 from harness import PROMPTS, TRACES, build, problems, replace_forward_pass, train, vectors
 from hypothesis import given
@@ -12,7 +13,9 @@ from test_gradient import LOSS_TYPES
 from tiny_models import EOS, TEXT, load_model
 
 from trl_ext import ExternalTraces, InputError, Plugin, RLPlusConfig, RLPlusTrainer
+from trl_ext.data import load_problems
 from trl_ext.functional import TRACE_ESTIMATORS, trace_weights
+from trl_ext.rewards import math_reward
 
 CASES = vectors("rl-plus")["cases"]
 PRESET = {"trainer_class": RLPlusTrainer, "config_class": RLPlusConfig}
@@ -167,8 +170,33 @@ def test_missing_and_long_traces_fall_back_and_are_counted(tiny):
 
 
 def test_a_trace_must_fit_the_context(tiny):
-    result = train(tiny("gpt2", context=16), **PRESET)
+    result = train(tiny("gpt2", context=16), **PRESET, dataset=problems(trace=["2 2", "4320", "7", "10=10"]))
     assert result.logs[0]["traces/too_long"] == 0.5
+    with pytest.raises(InputError, match=r"2 of the 3 traces.*a context of 18 tokens, and has 16"):
+        build(tiny("gpt2", context=16), **PRESET)
+
+
+def test_if_most_traces_do_not_fit_the_error_gives_a_length_that_does(tiny):
+    dataset = problems(trace=["1", "1" * 12, "1" * 20, None])
+    with pytest.raises(InputError, match=r"2 of the 3 traces.* to 21 for all of them, or 13 for half"):
+        build(tiny(), **PRESET, dataset=dataset)
+    assert train(tiny(), **PRESET, dataset=dataset, max_completion_length=21).logs[0]["traces/used"] == 0.75
+
+
+def test_traces_are_measured_all_over_a_sorted_dataset(tiny):
+    def rows(*traces):
+        return Dataset.from_dict({"prompt": ["1"] * len(traces), "flat": [False] * len(traces), "trace": traces})
+
+    with pytest.raises(InputError, match="too long"):
+        build(tiny(), **PRESET, dataset=rows(*["1"] * 300, *["1" * 20] * 700))
+    build(tiny(), **PRESET, dataset=rows(*["1" * 20] * 300, *["1"] * 700))
+    build(tiny(), **PRESET, dataset=rows(None, "1", *[None] * 998))
+
+
+def test_r1s_traces_are_refused_at_the_default_length(tiny, samples, data_cache):
+    dataset = load_problems(samples / "r1_traces_math.json")
+    with pytest.raises(InputError, match=r"max_completion_length=512.* to \d{4,} for all"):
+        RLPlusTrainer(tiny(alphabet=TEXT), math_reward, RLPlusConfig("out", use_cpu=True, bf16=False), dataset)
 
 
 @pytest.mark.parametrize(
@@ -190,9 +218,10 @@ def test_a_trace_opens_one_think_and_ends_in_one_eos(tiny, prompt, trace, expect
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"dataset": problems(trace=[None, "", "1" * 10, None])}, "No row has a usable trace.*3 have none, and 1 are"),
+        ({"dataset": problems(trace=[None, "", "1" * 10, None])}, "1 of the 1 traces measured are too long"),
+        ({"dataset": problems(trace=[None, "", " ", None])}, "No row has a trace in `trace`"),
         ({"trace_column": "solution"}, "no `solution` column, only prompt, flat, trace"),
-        ({"dataset": problems(trace=[["a"]] * 4)}, "Row 0 has a list"),
+        ({"dataset": problems(trace=[["a"]] * 4)}, "A row has a list"),
         ({"importance_sampling_level": "sequence"}, "ExternalTraces cannot be combined with `importance_sampling"),
         ({"rollout_func": print}, "cannot be combined with `rollout_func`"),
         ({"trace_estimator": "best"}, "one of: mis"),

@@ -5,11 +5,13 @@ One departure from the authors' code: a trace that does not fit is left out, whe
 
 import math
 import re
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from statistics import median_high
 
 import torch
+from datasets import Dataset
 from torch import Tensor
 
 from trl_ext.engine.thinking import opens_thinking
@@ -19,6 +21,7 @@ from trl_ext.plugin import Paper, Plugin
 from trl_ext.rollout import Group, Problem, Rollout, Source
 
 _OUTCOMES = ("used", "missing", "too_long")
+_ROWS_MEASURED = 256
 
 
 @dataclass
@@ -51,25 +54,27 @@ class ExternalTraces(Plugin):
             )
 
     def setup(self) -> None:
-        outcomes: Counter[str] = Counter()
-        for index, problem in enumerate(self.run.problems()):
-            if self.column not in problem.row:
-                raise InputError(
-                    f"The training set has no `{self.column}` column, only {', '.join(problem.row)}. Add worked "
-                    "solutions under that name, or name their column with `trace_column` or `ExternalTraces(column=)`."
-                )
-            outcome, _ = self._read(problem, f"Row {index}")
-            if outcome == "used":
-                return
-            outcomes[outcome] += 1
+        # If traces are too rare for the sample to have one, the first few stand for them.
+        sizes = [*self._sizes(self._spread_problems())] or [*islice(self._sizes(self.run.problems()), 16)]
+        if not sizes:
+            raise InputError(f"No row has a trace in `{self.column}`. Add worked solutions, or use another method.")
+        too_long = sum(length > self._room(problem) for problem, length in sizes)
+        if too_long <= len(sizes) / 2:
+            return
+        lengths = [length for _, length in sizes]
+        remedy = f"Set `max_completion_length` to {max(lengths)} for all of them, or {median_high(lengths)} for half"
+        needed = max(len(problem.prompt_ids) + length for problem, length in sizes)
+        if needed > (self.run.context_length or math.inf):
+            remedy += f". The longest also needs a context of {needed} tokens, and has {self.run.context_length}"
         raise InputError(
-            f"No row has a usable trace in `{self.column}`: {outcomes['missing']} have none, and "
-            f"{outcomes['too_long']} are too long for `max_completion_length={self.run.args.max_completion_length}` "
-            "or the model's context. Add traces, or raise that limit."
+            f"{too_long} of the {len(sizes)} traces measured are too long for the context or for "
+            f"`max_completion_length={self.run.args.max_completion_length}`, and would be left out. {remedy}. To train "
+            "without the long traces, replace them with null."
         )
 
     def propose(self, problem: Problem) -> Sequence[Sequence[int]]:
-        outcome, ids = self._read(problem, "A row")
+        ids = self._read(problem)
+        outcome = "missing" if not ids else "used" if len(ids) <= self._room(problem) else "too_long"
         for name in _OUTCOMES:
             self.run.log(f"traces/{name}", float(name == outcome))
         return [ids] if outcome == "used" else []
@@ -83,19 +88,34 @@ class ExternalTraces(Plugin):
             return None
         return trace_weights(logps, old_logps, self.estimator, self.gamma if self.estimator == "mis" else 0.0)
 
-    def _read(self, problem: Problem, where: str) -> tuple[str, list[int]]:
-        """What becomes of the problem's trace, and its tokens."""
+    def _spread_problems(self) -> Iterator[Problem]:
+        """Rows from all over the dataset, which may be sorted by length. The first rows' prompts stand for theirs."""
+        dataset, first = self.run.dataset, islice(self.run.problems(), _ROWS_MEASURED)
+        if not isinstance(dataset, Dataset) or len(dataset) <= _ROWS_MEASURED:
+            return first
+        return (replace(each, row=dataset[i * len(dataset) // _ROWS_MEASURED]) for i, each in enumerate(first))
+
+    def _sizes(self, problems: Iterator[Problem]) -> Iterator[tuple[Problem, int]]:
+        return ((problem, len(ids)) for problem in problems if (ids := self._read(problem)))
+
+    def _room(self, problem: Problem) -> float:
+        in_context = (self.run.context_length or math.inf) - len(problem.prompt_ids)
+        return min(in_context, self.run.args.max_completion_length or math.inf)
+
+    def _read(self, problem: Problem) -> list[int]:
+        """The tokens of the problem's trace; none if it has no trace."""
+        if self.column not in problem.row:
+            raise InputError(
+                f"The training set has no `{self.column}` column, only {', '.join(problem.row)}. Add worked "
+                "solutions under that name, or name their column with `trace_column` or `ExternalTraces(column=)`."
+            )
         trace = problem.row[self.column]
         if trace is not None and not isinstance(trace, str):
             raise InputError(
-                f"{where} has a {type(trace).__name__} in `{self.column}`, but a trace is a string or null. "
+                f"A row has a {type(trace).__name__} in `{self.column}`, but a trace is a string or null. "
                 "`trl_ext.data.load_problems` converts the usual layouts."
             )
-        ids = self._encode(trace or "", problem)
-        if not ids:
-            return "missing", ids
-        room = (self.run.context_length or math.inf) - len(problem.prompt_ids)
-        return "used" if len(ids) <= min(room, self.run.args.max_completion_length or math.inf) else "too_long", ids
+        return self._encode(trace or "", problem)
 
     def _encode(self, trace: str, problem: Problem) -> list[int]:
         tokenizer, stop_ids = self.run.tokenizer, self.run.stop_token_ids
