@@ -2,7 +2,10 @@
 
 import json
 import socket
+import subprocess
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -18,13 +21,18 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
-        [query] = request["queries"]
-        hits = [{"document": {"id": i, "contents": f'"T{i}"\n{query}'}, "score": 1.0} for i in range(request["topk"])]
-        fault = self.server.fault(query) if self.path == "/retrieve" else 404
+        queries, ranks = request["queries"], range(request["topk"])
+        hits = [[{"document": {"id": i, "contents": f'"T{i}"\n{q}'}, "score": 1.0} for i in ranks] for q in queries]
+        if self.server.searching.acquire(blocking=False):
+            time.sleep(self.server.search_seconds)
+            self.server.searching.release()
+        else:
+            self.server.overlaps += 1
+        fault = next(filter(None, map(self.server.fault, queries)), None) if self.path == "/retrieve" else 404
         if fault != "hang up":
             self.send_response(fault if isinstance(fault, int) else 200)
             self.end_headers()
-            self.wfile.write(fault if isinstance(fault, bytes) else json.dumps({"result": [hits]}).encode())
+            self.wfile.write(fault if isinstance(fault, bytes) else json.dumps({"result": hits}).encode())
 
     def log_message(self, *args):
         pass
@@ -32,10 +40,13 @@ class Handler(BaseHTTPRequestHandler):
 
 class Server(ThreadingHTTPServer):
     request_queue_size = 256
+    searching, search_seconds, overlaps = threading.Lock(), 0, 0
 
 
 @pytest.fixture(autouse=True)
-def _no_waiting(monkeypatch):
+def _no_waiting(monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path)
+    monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path))
     monkeypatch.setattr(search_server, "_PAUSES", (0, 0, 0, 0))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
@@ -58,12 +69,49 @@ def test_the_protocol(server):
     assert search("rare") == NO_RESULTS
 
 
-def test_many_threads_ask_once_a_query(server):
+def test_waiting_queries_go_in_one_request_with_one_in_flight(server):
+    server.search_seconds = 0.2
     queries = [f"q{i % 16}" for i in range(128)]
     with ThreadPoolExecutor(128) as pool:
         results = list(pool.map(SearchServer(server.url + "/retrieve", k=1), queries))
     assert results == [f"Doc 1 (Title: T0) {query}" for query in queries]
-    assert len(server.requests) == 16
+    assert sorted(query for request in server.requests for query in request["queries"]) == sorted({*queries})
+    assert (server.overlaps, len(server.requests) < 16) == (0, True)
+
+
+CLIENT = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from trl_ext.tools.search_server import SearchServer
+search, queries = SearchServer(sys.argv[1], k=1), [f"other {i}" for i in range(8)]
+assert list(ThreadPoolExecutor(2).map(search, queries)) == [f"Doc 1 (Title: T0) {query}" for query in queries]
+"""
+
+
+def test_processes_take_turns(server):
+    server.search_seconds, search, asked = 0.05, SearchServer(server.url, k=1), 0
+    with subprocess.Popen([sys.executable, "-c", CLIENT, server.url]) as other:
+        while other.poll() is None:
+            asked += 1
+            assert search(f"mine {asked}") == f"Doc 1 (Title: T0) mine {asked}"
+            time.sleep(0.02)
+    assert (other.returncode, server.overlaps) == (0, 0)
+
+
+def test_a_bad_query_does_not_fail_those_sent_with_it(server):
+    server.search_seconds, server.fault = 0.05, lambda query: 500 if query == "q5" else None
+    search = SearchServer(server.url, k=1)
+    with ThreadPoolExecutor(8) as pool:
+        results = [pool.submit(search, f"q{i}") for i in range(8)]
+    assert isinstance(results.pop(5).exception(), BadReply)
+    assert [result.result()[-2:] for result in results] == [f"q{i}" for i in range(8) if i != 5]
+
+
+def test_no_error_shows_a_key_in_the_address(server):
+    with pytest.raises(ServiceDown, match=r"/search\?api_key=\*\*\* failed"):
+        SearchServer(server.url + "/search?api_key=canary")("a")
+    with pytest.raises(InputError, match="holds a user name or password"):
+        SearchServer(server.url.replace("//", "//me:canary@"))
 
 
 def test_a_short_outage_is_waited_out(server):
