@@ -1,8 +1,10 @@
 """What reaches a stand-in Hub from the real client."""
 
+import html
 import json
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,12 +12,12 @@ import torch
 import trl
 from harness import PROMPTS, build, problems, train
 from huggingface_hub import ModelCard
-from peft import LoraConfig, PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from small_envs import digit_steps, play
 from stand_in_hub import REPO, TOKEN, only_hub
 from tiny_models import TEXT, load_model
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trl_ext import Critic, StepRetrieval, VarianceFilter
 from trl_ext.cli import main
@@ -55,7 +57,6 @@ def leaked(hub):
     """Each secret is looked for in the form that it has on disk."""
     completions = Path("out/completions/completions_00001.parquet").read_bytes()
     assert CANARY.encode() in completions
-    assert TOKEN.encode() in Path("out/checkpoint-2/training_args.bin").read_bytes()
     secrets = {"token": TOKEN.encode(), "prompt": CANARY.encode()}
     if (state := Path("out/checkpoint-2/trl_ext_state.safetensors")).exists():
         secrets["buffer"] = max((tensor.numpy().tobytes() for tensor in load_file(state).values()), key=len)
@@ -107,10 +108,11 @@ def test_the_agent_methods_are_cited_and_the_critic_and_episodes_stay_home(tiny,
 @pytest.mark.parametrize("strategy", CHECKPOINTS)
 def test_the_model_arrives_and_nothing_private_does(tiny, hub, strategy, lora):
     planted = ["episodes/1.jsonl", ".vllm_lora/1/adapter", "older/completions/1.parquet", "checkpoint-1/.tmpAb12Cd"]
-    planted += ["eval/samples/mine.jsonl", "problems/mine.jsonl"]
-    for name in [*planted, "notes.txt"]:
+    planted += ["eval/samples/mine.jsonl", "problems/mine.jsonl", "eval/results.json", "recipe.yaml", ".env"]
+    planted += ["my_reward.py", "runs/today/events.out.tfevents.1", "other/config.json", "checkpoint-2/notes.txt"]
+    for name in planted:
         Path("out", name).parent.mkdir(parents=True, exist_ok=True)
-        Path("out", name).write_text(CANARY if name in planted else "meant to be published")
+        Path("out", name).write_text(CANARY)
     trainer = train(
         tiny(),
         dataset=private_data(),
@@ -138,7 +140,10 @@ def test_the_model_arrives_and_nothing_private_does(tiny, hub, strategy, lora):
     assert_published()
 
     assert not leaked(hub)
-    assert (hub.folder / "notes.txt").exists()
+    weights = {"adapter_config.json", "adapter_model.safetensors"} if lora else {"config.json", "model.safetensors"}
+    others = {"README.md", "chat_template.jinja", "tokenizer.json", "tokenizer_config.json"}
+    published = {path.name for path in hub.folder.iterdir()} - {"generation_config.json"}
+    assert published == weights | others | CHECKPOINTS[strategy]
     assert {path.parent.name for path in hub.folder.glob("*/optimizer.pt")} == CHECKPOINTS[strategy]
     naming_the_base = {Path(path).name for path, content in hub.uploads if tiny().encode() in content}
     assert naming_the_base == ({"adapter_config.json"} if lora else set())
@@ -188,6 +193,38 @@ def test_the_card_does_not_name_a_local_base_model(tiny, hub, removed):
     card = assert_cites(hub.folder)
     assert "fine-tuned version of a local model." in card.text
     assert not re.search("secret|None|These methods", card.content)
+
+
+def test_a_folders_name_stays_text_in_the_card(tiny):
+    trainer = build(tiny(), save_strategy="steps", save_steps=1).trainer
+    name = "<img src=x> [a](b) _c_ d_e\n# \x1b[2J"
+    trainer.args.output_dir = name
+    trainer.train()
+    text = Path(name, "README.md").read_text()
+    [title] = [line for line in text.splitlines() if line.startswith("# ")]
+    assert html.unescape(title) == r"# Model Card for <img src=x> [a](b) _c_ d_e\n# \x1b[2J"
+    assert re.findall(r"[<>\[\]_]", title) == ["_"]
+    assert "\x1b" not in text
+
+
+def test_shards_named_adapters_and_a_models_own_code_arrive(tiny, hub):
+    shutil.copytree(tiny(), "base")
+    Path("base/layers.py").write_text("from transformers import LlamaForCausalLM\n")
+    Path("base/mine.py").write_text("from .layers import LlamaForCausalLM\nclass Mine(LlamaForCausalLM): pass\n")
+    config = json.loads(Path("base/config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "mine.Mine"}}
+    Path("base/config.json").write_text(json.dumps(config))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(Path("modules").resolve()))
+        model = AutoModelForCausalLM.from_pretrained("base", trust_remote_code=True)
+    trainer = build(model, **PUSH).trainer
+    model.save_pretrained = partial(model.save_pretrained, max_shard_size="20KB")
+    trainer.push_to_hub()
+    assert {path.name for path in hub.folder.glob("*.py")} == {"mine.py", "layers.py"}
+    assert not (hub.folder / "model.safetensors").exists()
+    assert_same_weights(AutoModelForCausalLM.from_pretrained(hub.folder, trust_remote_code=False), model)
+
+    build(get_peft_model(load_model(tiny()), LoraConfig(), "named"), **PUSH).trainer.push_to_hub()
+    assert (hub.folder / "named/adapter_model.safetensors").exists()
 
 
 def test_the_card_links_a_base_model_on_the_hub(tiny, hub):

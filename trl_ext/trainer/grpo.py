@@ -32,7 +32,7 @@ from trl_ext.trainer.resuming import ResumingTrainer
 from trl_ext.trainer.vllm import sampling_masks_where_usable
 
 
-class GRPOTrainer(ResumingTrainer, PublishingTrainer):
+class GRPOTrainer(PublishingTrainer, ResumingTrainer):
     """TRL's `GRPOTrainer`, with the same arguments and the same update, made faster and open to plugins.
 
     Args:

@@ -1,35 +1,38 @@
 """What is published on the Hub: the model, with a card that cites its methods, and none of the user's data."""
 
+import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, override
+from urllib.parse import quote
 
 import transformers.trainer
 import trl
 from huggingface_hub import ModelCard
+from transformers.dynamic_module_utils import custom_object_save
 
-from trl_ext.engine.stages import Stages
+from trl_ext.errors import printable
 from trl_ext.plugin import Paper, Plugin
 
-NEVER_UPLOADED = (
-    "trl_ext_state*",  # the replay buffer
-    ".tmp*",  # what a run that is killed while saving leaves of it
-    "completions/*",
-    "episodes/*",
-    "samples/*",  # an evaluation's, as is the next
-    "problems/*",
-    "step_buffer/*",
-    ".step_buffer-*",
-    ".vllm_lora/*",
-    "training_args.bin",  # a pickle of the config, `hub_token` included
+_MODEL_FILES = (
+    *("generation_config.json", "model.safetensors", "model.safetensors.index.json"),
+    "model-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9].safetensors",
 )
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_CHECKPOINT_FILES = (
+    *("trainer_state.json", "optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth", "entropy_ctrl_state.json"),
+    *("pytorch_model_fsdp*", "optimizer.bin", "optimizer_0/*"),  # FSDP's
+    *("global_step*/*", "latest", "zero_to_fp32.py"),  # DeepSpeed's
+)
+_MARKUP = re.compile(r"[^\w .,-]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is no markup
 
 
 class PublishingTrainer(trl.GRPOTrainer):
-    _stages: Stages
+    """It must come first among the bases, so that every checkpoint that `train` saves is pushed within the filter."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -37,50 +40,72 @@ class PublishingTrainer(trl.GRPOTrainer):
         self._base_is_local = os.path.isdir(self.model.config.name_or_path)
 
     @override
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with listed_uploads_only(self.model, self.processing_class):
+            return super().train(*args, **kwargs)
+
+    @override
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
-        with _filtered_uploads():
+        with listed_uploads_only(self.model, self.processing_class):
             return super().push_to_hub(*args, **kwargs)
 
     @override
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        with _filtered_uploads():
-            super()._push_from_checkpoint(checkpoint_folder)
-
-    @override
-    def create_model_card(
-        self, model_name: str | None = None, dataset_name: str | None = None, tags: str | list[str] | None = None
-    ) -> None:
-        super().create_model_card(model_name, dataset_name, tags)
-        if not self.is_world_process_zero():
-            return
-        path = Path(self.args.output_dir, "README.md")
-        card = ModelCard.load(path)
-        if self._base_is_local or card.data.base_model is None:
-            link = f"[{card.data.base_model}](https://huggingface.co/{card.data.base_model})"
-            card.text, card.data.base_model = card.text.replace(link, "a local model"), None
-        if hasattr(self.model, "peft_config"):
-            card.data.library_name = "peft"
-        _credit(card, self._stages.plugins)
-        card.save(path)
+    def create_model_card(self, model_name: Any = None, dataset_name: Any = None, tags: Any = None) -> None:
+        super().create_model_card(*card_names(model_name, dataset_name), tags)
+        if self.is_world_process_zero():
+            complete_card(self.args.output_dir, self.model, self.plugins, self._base_is_local)
 
 
 @contextmanager
-def _filtered_uploads() -> Iterator[None]:
-    """The trainer has no setting for what it uploads, so the patterns are added on the way to its Hub client."""
+def listed_uploads_only(model: Any, processor: Any) -> Iterator[None]:
+    """The trainer has no setting for what it uploads, so the list is added on the way to its Hub client."""
     api = transformers.trainer.hf_api()
     upload = api.upload_folder
 
-    def filtered(*, ignore_patterns: Sequence[str] = (), **kwargs: Any) -> Any:
-        ignored = [*ignore_patterns, *(depth + pattern for pattern in NEVER_UPLOADED for depth in ("", "*/"))]
-        # Only the top card is ours. PEFT puts a blank one, with the base model's path, beside each saved adapter.
-        ignored.append("README.md" if kwargs.get("path_in_repo") else "*/README.md")
-        return upload(ignore_patterns=ignored, **kwargs)
+    def upload_listed(**options: Any) -> Any:
+        # PEFT puts a blank card, with the base model's path, in each checkpoint. Only the top one is ours.
+        further = _CHECKPOINT_FILES if options.get("path_in_repo") else ("README.md",)
+        return upload(**options | {"allow_patterns": [*_model_patterns(model, processor), *further]})
 
-    api.upload_folder = filtered
+    api.upload_folder = upload_listed
     try:
         yield
     finally:
         api.upload_folder = upload
+
+
+def _model_patterns(model: Any, processor: Any) -> list[str]:
+    """The files of a tokenizer or of a model's own code can have any names, so they are saved aside to find them."""
+    with TemporaryDirectory() as folder:
+        processor.save_pretrained(folder)
+        model.config.save_pretrained(folder)
+        base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        if base.is_remote_code():
+            custom_object_save(base, folder)
+        names = [path.relative_to(folder).as_posix() for path in Path(folder).rglob("*") if path.is_file()]
+    for adapter in getattr(model, "peft_config", ()):
+        names += [*_ADAPTER_FILES, *(f"{adapter}/{name}" for name in _ADAPTER_FILES)]
+    return [*_MODEL_FILES, *map(glob.escape, names)]
+
+
+def card_names(model_name: str | None, dataset_name: str | None) -> tuple[str | None, str | None]:
+    """TRL's template writes these as they come, the second into a link. The first is often a folder's name."""
+    return model_name and printable(model_name), dataset_name and quote(dataset_name)
+
+
+def complete_card(output_dir: str, model: Any, plugins: Sequence[Plugin], base_is_local: bool) -> None:
+    """Edits the card that TRL has written."""
+    path = Path(output_dir, "README.md")
+    card = ModelCard.load(path)
+    title = f"# Model Card for {card.data.model_name}"
+    card.text = card.text.replace(title, "#" + _MARKUP.sub(lambda mark: f"&#{ord(mark[0])};", title[1:]), 1)
+    if base_is_local or card.data.base_model is None:
+        link = f"[{card.data.base_model}](https://huggingface.co/{card.data.base_model})"
+        card.text, card.data.base_model = card.text.replace(link, "a local model"), None
+    if hasattr(model, "peft_config"):
+        card.data.library_name = "peft"
+    _credit(card, plugins)
+    card.save(path)
 
 
 def _credit(card: ModelCard, plugins: Sequence[Plugin]) -> None:
