@@ -95,13 +95,13 @@ def test_recipes_take_presets():
         load_datasets(DataConfig("aime24"))
 
 
-def test_recipes_name_columns(caplog):
+def test_recipes_name_columns():
     Path("a.csv").write_text("task,gold,why,other\nQ,1,Because.,2\n")
+    Path("b.csv").write_text("task,other\nP,2\n")
     columns = {"dataset_prompt_column": "task", "dataset_answer_column": "gold", "dataset_trace_column": "why"}
     others = {"eval_dataset_prompt_column": "task", "eval_dataset_answer_column": "other"}
-    [trained], [held_out] = load_datasets(DataConfig("a.csv", eval_dataset_name="a.csv", **columns, **others))
+    [trained], [held_out] = load_datasets(DataConfig("a.csv", eval_dataset_name="b.csv", **columns, **others))
     assert (trained["answer"], trained["trace"], held_out["answer"]) == ("1", "Because.", "2")
-    assert "is the training file" in caplog.text
     for data, message in [
         (DataConfig("word_problems", **columns), "Remove `dataset_prompt_column`"),
         (DataConfig("a.csv", env="bandit", **columns), "Remove `dataset_prompt_column`"),

@@ -58,10 +58,8 @@ def test_answers_stay_as_written_and_no_trace_is_invented(write):
     ("rows", "message"),
     [
         ([{"text": "Q", "answer": "1"}], "No column holds the problems.*found text, answer"),
-        ([{"question": "Q"}], "No column holds the answers"),
         ([{"question": "Q", "answer": "1"}, {"question": " ", "answer": "1"}], "Line 2 of .* it is empty"),
         ([{"question": "Q", "answer": "1"}, {"answer": "1"}], "Line 2 of .* has no problem in `question`"),
-        ([{"question": "Q", "solution": "It is 4."}], "No row of .* has an answer"),
         ([], "has no rows"),
     ],
 )

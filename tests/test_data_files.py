@@ -12,9 +12,9 @@ from datasets import Dataset
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from trl_ext import InputError
-from trl_ext.data import json_rows, load_problems, store
-from trl_ext.data.files import file_rows
+from trl_ext import InputError, row_files
+from trl_ext.data import load_problems, store
+from trl_ext.row_files import file_rows
 
 pytestmark = pytest.mark.usefixtures("data_cache")
 
@@ -111,7 +111,7 @@ def test_a_list_is_read_the_same_in_chunks_of_any_size(values, chunk, indent):
     rows = [{"v": value} for value in values]
     Path("a.json").write_text(json.dumps(rows, indent=indent))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_CHUNK", chunk)
+        patch.setattr(row_files, "_CHUNK", chunk)
         assert [row.values for row in file_rows(Path("a.json"), ())] == rows
 
 
@@ -128,8 +128,7 @@ def test_other_columns_keep_values_of_any_shape(values, batch):
     values = [*values, ["a list"]]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(store, "_BATCH", batch)
-        patch.setattr(store, "_BLOCK_BYTES", 20)
-        dataset, _ = store.stored((values, batch), lambda: ({"v": value} for value in values))
+        dataset, _ = store.stored((values, batch), lambda: ({"v": value} for value in values), str)
     assert without_nulls([row["v"] for row in dataset]) == without_nulls(values)
 
 
@@ -145,6 +144,7 @@ def test_other_columns_keep_values_of_any_shape(values, batch):
         ("a.csv", "question,answer\nQ,1\n,2\n", "Row 3 of a.csv has no problem.*columns are question, answer"),
         ("a.csv", "What is 1+1?,2\nAnd 2+2?,4\n", "No column holds the problems.*`prompt_column`"),
         ("a.csv", "question,answer\n", "has no rows"),
+        ("a.csv", "question,answer\nTom has 2.\nHow many?,2\n", "row 2 of a.csv: it has fewer cells"),
         ("a.csv", "question,answer\né,1\n".encode("cp1252"), "not UTF-8"),
         ("a.jsonl", '{"question": "Q", "answer": 1}\n\n{"question": "Q', "line 3 of a.jsonl: bad JSON"),
         ("a.jsonl", '{"question": "Q", "answer": 1}\n"Q"', "line 2 of a.jsonl: it is not an object"),
@@ -154,6 +154,7 @@ def test_other_columns_keep_values_of_any_shape(values, batch):
         ("a.json", '[\n{"question": "Q", "answer": 1},\n', "bad JSON in line 3"),
         ("a.json", '[{"question": "Q", "answer": 1}]\n[{}]', "more follows the list"),
         ("a.json", '{"train": [{}], "test": [{}]}', r"several lists of rows \(train, test\)"),
+        ("a.jsonl", '[{"question": "Q", "answer": "é"}]'.encode("cp1252"), "not UTF-8"),
         ("a.parquet", "text", "Cannot read a.parquet"),
         ("a.xlsx", "text", "save it as one of"),
     ],
@@ -167,8 +168,8 @@ def test_one_line_accounts_for_every_row(capsys, monkeypatch):
     text = "My sums\nquestion,answer,a\x1b[2Jb\nQ,1,x\nQ,,x\nquestion,answer,a\x1b[2Jb\nQ,3\n"
     line = (
         "a.csv: 3 problems; prompts from `question`; answers from `answer`; with no answer, so never scored: 1 (first: "
-        "row 4); with fewer cells than the header: 1 (first: row 6); also kept: a\\x1b[2jb. Left out lines above the "
-        "header: 1 (first: line 1); repeats of the header: 1 (first: row 5).\n"
+        "row 4); also kept: a\\x1b[2jb. Left out lines above the "
+        "header: 1 (first: line 1); code fences and repeats of the header: 1 (first: row 5).\n"
     )
     for rank, printed in [("0", line), ("1", ""), ("0", line)]:
         monkeypatch.setenv("RANK", rank)

@@ -163,15 +163,15 @@ def test_named_columns():
         ([{"question": "Q", "gold": 1}], {"answer_column": "glod"}, "are question, gold. Did you mean `gold`"),
         ([{"question": "Q", "answer": 1, "t": None}], {"trace_column": "t"}, "No row .* worked solution in `t`"),
         ([{"q": "Q"}], {"prompt_column": "q", "answer_column": "q"}, "cannot be the prompt"),
-        ([{"question": "Q", "answer": {"a": 1}}], {}, "Line 1 .* `answer_column` can name a part"),
+        ([{"question": "Q", "answer": {"a": 1}}], {"answer_column": "answer"}, "No row .* or a part of one"),
         ([{"question": f"Q {WORKED}", "solution": WORKED}], {}, "Line 1 .* worked solution within its prompt"),
         ([{"messages": [*CHAT, say("user", "Sure?"), CHAT[1]]}], {}, "Line 1 .* several questions"),
         ([{"prompt": json.dumps(CHAT)[:-3], "answer": 4}], {}, "Line 1 .* no readable list"),
         ([{"prompt": [say("user", [{"type": "image"}])], "answer": 4}], {}, "Line 1 .* text only"),
-        ([{"prompt": "Solve.", "question": q, "answer": 1} for q in "PQ"], {}, "`prompt` is the same.*`question`"),
-        ([{"question": "Q", "options": ["x", "y"], "answer": 1}], {}, "Line 1 .* `answer_index`"),
+        ([{"prompt": "Solve.", "question": q, "answer": 1} for q in "PQ"], {}, "text in `question` .* `prompt_column`"),
+        ([{"question": "Q", "options": ["x", "y"], "answer": 1}], {}, "Line 1 .* `answer_format`"),
         ([{"question": "Q", "options": ["x", "y"], "answer": "C"}], {}, "one of its 2 options"),
-        ([{"question": "Q", "option_a": "x", "option_b": "y", "answer": 1}], {}, "Line 1 .* `answer_index`"),
+        ([{"question": "Q", "option_a": "x", "option_b": "y", "answer": 1}], {}, "Line 1 .* `answer_format`"),
         ([{"question": "Q", "options": "x or y", "answer": "B"}], {}, "options as one text"),
         ([{"question": "Q", "answer": 1}], {"split": "test"}, "has no splits"),
     ],
@@ -240,6 +240,6 @@ def test_numina_marks_for_no_answer_are_not_golds():
     assert list(load(*rows)["answer"]) == [None, None, "4"]
 
 
-def test_latex_that_json_damaged_is_counted(capsys):
-    load({"question": "Q", "answer": r"\frac12"}, {"question": "Q", "answer": "\frac12"})
+def test_latex_that_json_damaged_in_a_question_is_counted(capsys):
+    load({"question": "Q", "answer": r"\frac12"}, {"question": "Is it \frac12?", "answer": "1"})
     assert r"damaged LaTeX, since JSON needs \\frac for \frac: 1 (first: line 2)" in capsys.readouterr().out

@@ -1,6 +1,5 @@
 """The training and held-out sets that a recipe names."""
 
-import logging
 from typing import Any
 
 from datasets import Dataset
@@ -8,15 +7,14 @@ from datasets import Dataset
 from trl_ext.cli.recipe_file import read_yaml_value
 from trl_ext.data import load_problems, word_problems
 from trl_ext.data.config import GENERATED_DATASET, DataConfig
-from trl_ext.data.files import is_file_name
-from trl_ext.data.loading import load_rows
+from trl_ext.data.held_out import hold_out, without_held_out
+from trl_ext.data.loading import hints_spelled, load_rows
 from trl_ext.episodes.seeds import held_out_states, training_states
 from trl_ext.errors import InputError
 from trl_ext.tools.crates import CRATES, crate_questions
 
-logger = logging.getLogger("trl_ext")
-
 _GENERATED = (GENERATED_DATASET, CRATES)
+_COLUMN_OPTIONS = ("prompt_column", "answer_column", "answer_format", "trace_column")
 
 
 def load_datasets(data: DataConfig) -> tuple[Dataset | None, Dataset | None]:
@@ -29,6 +27,8 @@ def load_datasets(data: DataConfig) -> tuple[Dataset | None, Dataset | None]:
     for prefix in ("dataset", "eval_dataset"):
         if (columns := _columns(data, prefix)) and not getattr(data, f"{prefix}_name"):
             raise InputError(f"`{prefix}_{next(iter(columns))}` needs `{prefix}_name`.")
+    if data.prompt_template and not (data.dataset_name or data.eval_dataset_name):
+        raise InputError("`prompt_template` needs `dataset_name`.")
     if data.env and data.system_prompt is not None:
         raise InputError("`system_prompt` cannot be combined with `env`, which gives its own. Set the game's `system`.")
 
@@ -43,30 +43,21 @@ def load_datasets(data: DataConfig) -> tuple[Dataset | None, Dataset | None]:
         raise InputError("A dataset's configuration or split is set, but `dataset_name` is not.")
     states = training_states(data.train_size) if data.train_size else None
     if data.eval_dataset_name and data.eval_size != 0:
-        return states, _held_out(data, "eval_dataset")
+        return states, _first(_held_out(data, "eval_dataset"), data.eval_size)
     return states, held_out_states(data.eval_size) if data.eval_size else None
 
 
 def _split(data: DataConfig, train: Dataset) -> tuple[Dataset, Dataset | None]:
     if data.eval_size == 0:
         return train, None
-    if data.eval_dataset_name:
-        if data.eval_dataset_name == data.dataset_name and is_file_name(data.eval_dataset_name):
-            logger.warning("`eval_dataset_name` is the training file. To hold rows out, set only `eval_size`.")
-        return train, _held_out(data, "eval_dataset")
-    if data.dataset_test_split or (data.eval_size and data.dataset_name in _GENERATED):
-        return train, _held_out(data, "dataset")
-    if not data.eval_size:
-        return train, None
-    if data.eval_size >= len(train):
-        raise InputError(f"`eval_size` is {data.eval_size}, but there are only {len(train)} problems. Lower it.")
-    # Not by the run's seed, so that runs are compared on the same problems.
-    parts = train.train_test_split(test_size=data.eval_size, seed=0)
-    return parts["train"], parts["test"]
+    if data.eval_dataset_name or data.dataset_test_split or (data.eval_size and data.dataset_name in _GENERATED):
+        held_out = _held_out(data, "eval_dataset" if data.eval_dataset_name else "dataset")
+        return without_held_out(train, held_out, whole_rows=_is_raw(data)), _first(held_out, data.eval_size)
+    return hold_out(train, data.eval_size, whole_rows=_is_raw(data)) if data.eval_size else (train, None)
 
 
 def _held_out(data: DataConfig, prefix: str) -> Dataset:
-    return _first(_load(data, prefix, data.dataset_test_split, held_out=True), data.eval_size)
+    return _load(data, prefix, data.dataset_test_split, held_out=True)
 
 
 def _first(rows: Dataset, count: int | None) -> Dataset:
@@ -76,9 +67,13 @@ def _first(rows: Dataset, count: int | None) -> Dataset:
 def _load(data: DataConfig, prefix: str, split: str | None, held_out: bool = False) -> Dataset:
     """The dataset whose settings begin with `prefix`."""
     name, config, columns = getattr(data, f"{prefix}_name"), getattr(data, f"{prefix}_config"), _columns(data, prefix)
-    is_raw = data.env and "tools" not in _names(read_yaml_value(data.env))  # other environments read their own columns
-    if columns and (is_raw or name in _GENERATED):
-        raise InputError(f"`{name}` is read as it is. Remove `{prefix}_{next(iter(columns))}`.")
+    spelled = {option: f"`{prefix}_{option}`" for option in _COLUMN_OPTIONS}
+    # An evaluation set that names its own column of problems may lack those of the template.
+    if data.prompt_template and not (prefix == "eval_dataset" and data.eval_dataset_prompt_column):
+        columns["prompt_template"] = data.prompt_template
+    if columns and (_is_raw(data) or name in _GENERATED):
+        option = next(iter(columns))
+        raise InputError(f"`{name}` is read as it is. Remove {spelled.get(option, f'`{option}`')}.")
     if name in _GENERATED:
         if config is not None:
             raise InputError(f"`{name}` has no configurations. Remove `{prefix}_config`.")
@@ -86,16 +81,21 @@ def _load(data: DataConfig, prefix: str, split: str | None, held_out: bool = Fal
         if name == CRATES:
             return Dataset.from_list(crate_questions(split))
         return word_problems(split=split, system_prompt=data.system_prompt)
-    if is_raw:
+    if _is_raw(data):
         return load_rows(name, split=split, config=config, held_out=held_out)
-    return load_problems(
-        name, split=split, config=config, held_out=held_out, system_prompt=data.system_prompt, **columns
-    )
+    with hints_spelled(spelled):
+        return load_problems(
+            name, split=split, config=config, held_out=held_out, system_prompt=data.system_prompt, **columns
+        )
 
 
 def _columns(data: DataConfig, prefix: str) -> dict[str, Any]:
-    names = ("prompt_column", "answer_column", "trace_column")
-    return {name: value for name in names if (value := getattr(data, f"{prefix}_{name}", None))}
+    return {name: value for name in _COLUMN_OPTIONS if (value := getattr(data, f"{prefix}_{name}", None))}
+
+
+def _is_raw(data: DataConfig) -> bool:
+    """Environments other than `tools` read their own columns."""
+    return bool(data.env and "tools" not in _names(read_yaml_value(data.env)))
 
 
 def _names(env: Any) -> list[Any]:

@@ -49,9 +49,7 @@ def make_envs(config: RePPOConfig, count: int) -> Envs:
     if not (find_spec(package) and find_spec("jax")):
         # Craftax asks for pygame, which needs a compiler here and serves only its scripts for playing by hand.
         command = "pip install '.[control]'" + " imageio && pip install --no-deps craftax" * (package == "craftax")
-        raise InputError(
-            f"{config.env} needs `{package}` and `jax`. From the source, run: {command}"
-        )
+        raise InputError(f"{config.env} needs `{package}` and `jax`. From the source, run: {command}")
     # JAX would otherwise take three quarters of the GPU that PyTorch trains on.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     from trl_ext.control.jax_envs import JaxEnvs, craftax, minatar

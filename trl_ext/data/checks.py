@@ -12,6 +12,7 @@ from trl_ext.signatures import signature
 from trl_ext.streams import STREAMED_ROWS_READ, rows_of
 
 EPISODE_COLUMNS = ("prompt", "episode_return", "episode_info")
+MOST_PROMPT_CHARACTERS = 5_000_000  # checked before tokenizing, which takes many times the text's memory
 _TEMPLATE_TOKENS_PER_MESSAGE = 32
 _REWARD_ARGUMENTS = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
 
@@ -83,6 +84,8 @@ def prompt_texts(prompt: Any, where: str) -> list[str]:
         raise InputError(f"{where} has a prompt that is neither a string nor a list of messages: {prompt!r:.80}")
     if not any(text.strip() for text in texts):
         raise InputError(f"{where} has an empty prompt. Fill it in or remove the row.")
+    if sum(map(len, texts)) > MOST_PROMPT_CHARACTERS:
+        raise InputError(f"{where} has a prompt past the limit of {MOST_PROMPT_CHARACTERS:,} characters. Shorten it.")
     return texts
 
 

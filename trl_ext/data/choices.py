@@ -5,7 +5,7 @@ from collections.abc import Collection
 from string import ascii_uppercase
 from typing import Any
 
-from trl_ext.data.rows import as_text
+from trl_ext.data.cells import as_text
 from trl_ext.errors import InputError
 
 _LETTER = re.compile(r"\(?([A-Za-z])[.):]?")
@@ -27,7 +27,7 @@ def read_options(value: Any) -> dict[str, str]:
         return {}
     if len(texts) > len(ascii_uppercase):
         raise InputError(f"has {len(texts)} options, more than there are letters. Keep 26 at most")
-    texts = [as_text(text) or "" for text in texts]
+    texts = [as_text(text) for text in texts]
     marks = [_LABEL.match(text) for text in texts]
     if all(mark and mark[1] == letter for mark, letter in zip(marks, ascii_uppercase, strict=False)):
         texts = [_LABEL.sub("", text, count=1) for text in texts]
@@ -47,20 +47,21 @@ def is_lettered(answer: str, letters: Collection[str]) -> bool:
     return mark is not None and mark[1].lower() in letters
 
 
-def answer_letter(answer: str, options: dict[str, str], is_index: bool) -> str:
-    """From a label, an option's text or, where the column says so, an index from 0."""
+def answer_letter(answer: str, options: dict[str, str], first_index: int | None) -> str:
+    """From a label, an option's text or, where it is known what they count from, an index."""
     answer, labels, texts = answer.strip(), list(options), [text.strip() for text in options.values()]
     label = (mark[1] if (mark := _LETTER.fullmatch(answer)) else answer).upper()
-    if is_index and answer.isdecimal() and int(answer) < len(texts):
-        return ascii_uppercase[int(answer)]
-    if label in options and (answer.isupper() or answer not in texts):
+    if first_index is not None and answer.isdecimal():
+        if 0 <= int(answer) - first_index < len(texts):
+            return ascii_uppercase[int(answer) - first_index]
+    elif label in options and (not answer.islower() or answer not in texts):
         return ascii_uppercase[labels.index(label)]
-    if texts.count(answer) == 1 and not is_index:
+    elif texts.count(answer) == 1:
         return ascii_uppercase[texts.index(answer)]
-    if (mark := _LABEL.match(answer)) and options.get(mark[1]) == answer[mark.end() :]:
+    elif (mark := _LABEL.match(answer)) and options.get(mark[1]) == answer[mark.end() :]:
         return ascii_uppercase[labels.index(mark[1])]
     raise InputError(
-        f"has the answer {answer!r:.40}, which is not the letter or the text of one of its {len(texts)} options. "
-        "Give the letter, or put an index that counts from 0 in a column named `answer_index`. If the problem is not "
+        f"has the answer {answer!r:.40}, which does not name one of its {len(texts)} options. Give the letter or the "
+        "option's text. For an index, set `answer_format` to `index_from_0` or `index_from_1`. If the problem is not "
         "multiple choice, rename the column of options"
     )

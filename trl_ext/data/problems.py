@@ -1,24 +1,31 @@
 """From a source's rows to problems, with an account of what was found and left out."""
 
+import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
 from trl_ext.data import solutions
-from trl_ext.data.cells import unpacked
+from trl_ext.data.cells import by_plain_name, cell, listed, unpacked
 from trl_ext.data.chat_steps import Message
 from trl_ext.data.choices import answer_letter, is_lettered, read_options, with_options
-from trl_ext.data.layouts import CHATS, OPTIONS, SOLUTIONS, Columns, Layout, cell, find_layout
-from trl_ext.data.prompts import Messages, split_prompt, with_system_prompt
-from trl_ext.data.rows import Row, by_plain_name, listed, plain_name
+from trl_ext.data.layouts import CHATS, OPTIONS, SOLUTIONS, Columns, Layout, ask_for_prompt, find_layout, may_belong
+from trl_ext.data.numbers import NumberReader
+from trl_ext.data.prompts import Messages, filled_template, has_images, split_prompt, with_system_prompt
 from trl_ext.errors import InputError
+from trl_ext.row_files import Row, plain_name
 
 _ROWS_FOR_LAYOUT = 500
 _UNANSWERED = "with no answer, so never scored"
 _SURROGATE = re.compile("[\\ud800-\\udfff]")
-_LOST_COMMAND = re.compile("\frac|\boxed|\begin|\binom|\times|\text\\{|\theta|\right[^a-z]")  # not raw, as in the file
+# What is left of `\frac`, `\beta`, `\rho`, `\tan` or `\neq` once JSON has read its backslash as an escape.
+_LOST_COMMAND = re.compile(
+    r"\x08[a-z]|\f(?:rac|orall|lat|box)|\r(?:ight|ho|angle|floor|ceil|m)|\n(?:eq|abla|otin|mid)\b"
+    r"|\t(?:imes|ext|extbf|extit|extrm|heta|anh?|au|frac|riangle|ilde)(?![a-z])"
+)
+_LOST_FROM_ANSWER = re.compile(r"\n(?:[eui]|ot|eg|[lg]eq)(?![a-z])|\top?(?![a-z])")  # in prose, `u = x` may open a line
 _MMLU = {"question", "subject", "choices", "answer"}
 _SHORTEST_LEAK = 40  # a shorter "solution" may be an answer that the question mentions
 _TEXT_OR_MESSAGES = (*CHATS, "prompt", "target")
@@ -50,6 +57,8 @@ class ProblemReader:
         self._left_out: Counter[str] = Counter()
         self._first: dict[str, str] = {}
         self._kept: dict[str, str | None] = {}
+        self._unexplained: list[str] = []
+        self._numbers = NumberReader(self._named.answer_format)
         rows = readable(rows, self._source, self._leave_out)
         head = list(islice(rows, _ROWS_FOR_LAYOUT))
         self._layout: Layout = find_layout([row.values for row in head], self._named, self._source)
@@ -59,18 +68,23 @@ class ProblemReader:
             except InputError as error:
                 where = f"{row.place.capitalize()} of {self._source}"
                 raise InputError(f"{where} {error}. Its columns are {listed(row.values)}.") from error
-        if self._found[_UNANSWERED] == self._size:
+        self._numbers.refuse_doubts(self._source)
+        if self._named.answer and self._found[_UNANSWERED] == self._size:
             raise InputError(
-                f"No row of {self._source} has an answer in `{self._layout.answer or self._layout.problem}`. Its "
-                f"columns are {listed(self._kept)}. Name the one with the answers in `answer_column`."
+                f"No row of {self._source} has text or a number in `{self._layout.answer}`. Its columns are "
+                f"{listed(self._kept)}. `answer_column` can name another, or a part of one, as in `gold.value`."
             )
         if self._named.trace and not any(what.startswith("traces") for what in self._found):
             raise InputError(f"No row of {self._source} has a worked solution in `{self._named.trace}`.")
 
     def summary(self) -> str:
         layout = self._layout
-        found = [f"prompts from `{layout.problem}`", f"answers from `{layout.answer or layout.problem}`"]
-        found += self._counts(self._found)
+        prompts = repr(layout.template) if layout.template else f"`{layout.problem}`"
+        answers = f"answers from `{layout.answer or layout.problem}`"
+        if self._found[_UNANSWERED] == self._size:
+            answers = "no answers, so it needs a reward of your own"
+            del self._found[_UNANSWERED]
+        found = [f"prompts from {prompts}", answers, *self._counts(self._found)]
         if others := [new if new == old else f"{old} as {new}" for old, new in self._kept.items() if new]:
             found.append(f"also kept: {listed(others, 12)}")
         left_out = "; ".join(self._counts(self._left_out))
@@ -92,40 +106,68 @@ class ProblemReader:
     def _problem(self, row: Row) -> dict[str, Any]:
         layout, values = self._layout, self._values(row.values)
         prompt, replies = self._prompt(values)
-        answers, is_listed, worked = self._answers(values, replies)
+        gold = cell(values, layout.answer) if layout.answer else None
+        read = solutions.read_answers(values, layout.answer or "", gold)
+        written, is_listed = read or ([], False)
+        answers, worked = self._final_answers(values, written, replies)
+        if self._has_lost_latex(prompt[-1]["content"], written, answers, row.place):
+            answers = []
         trace = self._trace(values, worked, replies, answers, row.place)
         if trace and len(trace) >= _SHORTEST_LEAK and any(trace.strip() in message["content"] for message in prompt):
             raise InputError("has its worked solution within its prompt. Name the bare question in `prompt_column`")
 
-        if row.oddity:
-            self._note(row.oddity, row.place)
-        if any(map(_LOST_COMMAND.search, (prompt[-1]["content"], *answers))):
-            self._note(r"with damaged LaTeX, since JSON needs \\frac for \frac", row.place)
-        problem: dict[str, Any] = {"prompt": with_system_prompt(prompt, self._system_prompt), "answer": None}
-        for column, value in row.values.items():
-            if column not in self._kept:
-                self._kept[column] = layout.kept_name(column)
-            if name := self._kept[column]:
-                problem[name] = value
+        problem: dict[str, Any] = {"prompt": with_system_prompt(prompt, self._system_prompt)}
         if options := self._options(values, answers):
-            problem["options"] = list(options.values())
-            prompt[-1]["content"] = with_options(prompt[-1]["content"], problem["options"])
-            is_index = "".join(answers).isdecimal() and (layout.answer == "answer_index" or values.keys() == _MMLU)
-            answers = [answer_letter(each, options, is_index) for each in answers]
-            self._found["multiple choice, by an index from 0" if is_index else "multiple choice"] += 1
-        if is_listed or values.get("answer_aliases") is not None:
-            answers += solutions.read_answers({}, "answer_aliases", values.get("answer_aliases"))[0] if answers else []
-            problem["answer_aliases"] = list(dict.fromkeys(answers))[1:]
-            if problem["answer_aliases"]:
-                self._found["with several acceptable answers"] += 1
+            prompt[-1]["content"] = with_options(prompt[-1]["content"], list(options.values()))
+            is_index = layout.answer == "answer_index" or values.keys() == _MMLU
+            first = self._numbers.first_index(answers, options, is_index, row.place)
+            answers = [answer_letter(each, options, first) for each in answers]
+            self._found["multiple choice" if first is None else f"multiple choice, by an index from {first}"] += 1
+        elif not worked:
+            answers = [self._numbers.read(each, row, layout.is_published) for each in answers]
         if answers:
             problem["answer"] = answers[0]
         else:
             self._note(_UNANSWERED, row.place)
+        if read is None and layout.answer == "answer":
+            problem["source_answer"] = gold
+        used = (*OPTIONS, *layout.letters.values()) if options else ()
+        problem |= self._other_columns(row.values, prompt[-1]["content"], used)
+        if options:
+            problem["options"] = list(options.values())
+        if (is_listed and not worked) or values.get("answer_aliases") is not None:
+            aliases = solutions.read_answers({}, "answer_aliases", values.get("answer_aliases"))
+            problem["answer_aliases"] = list(dict.fromkeys(answers + aliases[0] if answers and aliases else answers))[
+                1:
+            ]
+            if problem["answer_aliases"]:
+                self._found["with several acceptable answers"] += 1
         if trace:
             problem["trace"] = trace
         self._size += 1
         return problem
+
+    def _other_columns(self, row: Mapping[str, Any], question: str, options: Sequence[str]) -> dict[str, Any]:
+        layout = self._layout
+        for column in row:
+            if column not in self._kept:
+                self._kept[column] = layout.kept_name(column)
+                self._unexplained += [column] * layout.is_unexplained(plain_name(column))
+        for column in self._unexplained:
+            if (name := plain_name(column)) not in options and may_belong(name, row.get(column), question):
+                hint = ask_for_prompt(name, layout.problem)
+                raise InputError(f"has text in `{name}` that may belong to the problem in `{layout.problem}`. {hint}")
+        return {name: value for column, value in row.items() if (name := self._kept[column])}
+
+    def _has_lost_latex(self, question: str, written: list[str], answers: list[str], place: str) -> bool:
+        """Whether the gold has. The user can mend a JSON file; other sources were damaged before they were saved."""
+        lost = _LOST_COMMAND.search(" ".join(written)) or _LOST_FROM_ANSWER.search(" ".join(answers))
+        if lost and self._source.lower().endswith((".json", ".jsonl")):
+            command = json.dumps(lost[0])[1:-1]
+            raise InputError(f"has {command} with one backslash, which JSON reads as an escape. Write \\{command}")
+        if lost or _LOST_COMMAND.search(question):
+            self._note(r"with damaged LaTeX, since JSON needs \\frac for \frac", place)
+        return bool(lost)
 
     def _values(self, row: Mapping[str, Any]) -> dict[str, Any]:
         values = by_plain_name(row)
@@ -144,8 +186,11 @@ class ProblemReader:
         return values
 
     def _prompt(self, values: dict[str, Any]) -> tuple[Messages, list[Message]]:
-        column = self._layout.problem
-        prompt, replies = split_prompt(cell(values, column), column in CHATS)
+        column, template = self._layout.problem, self._layout.template
+        if has_images(values):
+            raise InputError("has an image, and trl-ext reads text only. Remove the rows that need their pictures")
+        value = filled_template(template, values) if template else cell(values, column)
+        prompt, replies = split_prompt(value, column in CHATS)
         if not any(message["content"].strip() for message in prompt if message["role"] != "system"):
             raise InputError(f"has no problem in `{column}`: it is empty. Fill it in or remove the row")
         if any(_SURROGATE.search(message["content"]) for message in prompt):
@@ -160,23 +205,21 @@ class ProblemReader:
             prompt = with_system_prompt(prompt, values["system"] or None)
         return prompt, replies
 
-    def _answers(self, values: dict[str, Any], replies: list[Message]) -> tuple[list[str], bool, str | None]:
-        """Also whether they are listed, and the worked solution that they came out of."""
+    def _final_answers(
+        self, values: dict[str, Any], written: list[str], replies: list[Message]
+    ) -> tuple[list[str], str | None]:
+        """Also the worked solution that they came out of."""
         column = self._layout.answer
         if column is None:
             answer = solutions.answer_of_chat(replies) if replies else None
-            return [answer] if answer else [], False, None
-        answers, is_listed = solutions.read_answers(values, column, cell(values, column))
-        if not answers:
-            return answers, is_listed, None
-        if worked := solutions.split_worked_answer(answers[0]):
-            return [worked[0]], False, worked[1]
-        if (column in SOLUTIONS or column in self._layout.traces) and not solutions.is_bare_answer(answers[0]):
-            if answer := solutions.answer_within(answers[0], values):
-                return [answer], False, answers[0]
-            if self._named.answer is None:
-                return [], False, answers[0]
-        return answers, is_listed, None
+            return [answer] if answer else [], None
+        if written and (worked := solutions.split_worked_answer(written[0])):
+            return [worked[0]], worked[1]
+        if written and column in (*SOLUTIONS, *self._layout.traces) and not solutions.is_bare_answer(written[0]):
+            answer = solutions.answer_within(written[0], values)
+            if answer or self._named.answer is None:
+                return [answer] if answer else [], written[0]
+        return written, None
 
     def _trace(
         self, values: dict[str, Any], worked: str | None, replies: list[Message], answers: list[str], place: str
@@ -187,15 +230,16 @@ class ProblemReader:
             trace = solutions.read_trace(values, column, cell(values, column))
             if trace is None and column in ("generations", "final_trace"):
                 self._leave_out("traces that are not verified and complete", place)
-            elif trace and column in ("solution", "target") and not layout.is_trace_named:
-                trace = None if trace.strip("$ ") in (answer.strip("$ ") for answer in answers) else trace
-        elif layout.is_trace_named and layout.answer not in layout.traces:
+            elif trace and column in ("solution", "target") and not self._named.trace:
+                is_answer = trace.strip("$ ") in (answer.strip("$ ") for answer in answers)
+                trace = None if is_answer or (not answers and solutions.is_bare_answer(trace)) else trace
+        elif self._named.trace and layout.answer not in layout.traces:
             trace = None
         else:
             column, trace = layout.answer, worked
         # A reply that never reaches the answer is a prefill or a failure, and one of several is an agent's step.
         is_solution = len(replies) == 1 and bool(answers) and answers[0] in replies[0].text
-        if is_solution and not trace and not layout.is_trace_named:
+        if is_solution and not trace and not self._named.trace:
             column, trace = layout.problem, replies[0].reasoning + replies[0].text
         elif replies:
             self._leave_out("the assistant's replies after a question", place)

@@ -4,10 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from trl_ext.data.cells import unpacked
+from trl_ext.data.cells import as_text, unpacked
 from trl_ext.data.chat_steps import Message, chat_steps
-from trl_ext.data.rows import as_text
-from trl_ext.errors import InputError
 from trl_ext.rewards.extraction import boxed_answers, marked_answers
 from trl_ext.rewards.rows import replies
 
@@ -16,24 +14,26 @@ _CALCULATOR_NOTE = re.compile(r"<<[^<>\n]*>>")
 _BARE_ANSWER = re.compile(r"\s*(?:\$+[^$\n]+\$+|\S{1,40}|[^\n=]{1,39}[^\s.=])\s*")
 
 
-def read_answers(row: Mapping[str, Any], column: str, value: Any) -> tuple[list[str], bool]:
-    """The acceptable answers, and whether the source lists them."""
+def read_answers(row: Mapping[str, Any], column: str, value: Any) -> tuple[list[str], bool] | None:
+    """The acceptable answers, and whether the source lists them. `None` for a gold whose form we do not know."""
     if isinstance(value, dict) and column == "reward_model":  # verl
         value = value.get("ground_truth")
         if str(value).startswith(('["', "['")):  # a Parquet column cannot hold both text and lists
             value = unpacked(column, value, may_be_text=False)
-    if isinstance(value, dict):  # Search-R1, SQuAD
-        value = next((value[key] for key in ("target", "text") if key in value), value)
+    if isinstance(value, dict):
+        filled = [key for key in value if value[key] is not None and key != "answer_start"]
+        value = value[filled[0]] if filled in (["target"], ["text"]) else value  # Search-R1, SQuAD
     values = value if isinstance(value, list) else [value]
     if any(isinstance(each, list | dict) for each in values):
-        raise InputError(
-            f"has {value!r:.60} in `{column}`, which is not text, a number or a list of them. "
-            f"`answer_column` can name a part of it, as in `{column}.value`"
-        )
-    answers = [text for text in map(as_text, values) if text and not text.isspace()]
+        return None
+    is_parts = column == "final_answer" or "is_multiple_answer" in row  # OlympiadBench lists the parts of one answer
+    # `[3, 5]` may be two roots or a sequence, where either number alone is wrong.
+    if len(values) > 1 and not (is_parts or column.endswith("s") or any(isinstance(each, str) for each in values)):
+        return None
+    answers = [text for text in map(as_text, values) if text.strip()]
     if "question_type" in row and answers in (["proof"], ["notfound"]):  # NuminaMath 1.5's marks for no answer
         return [], False
-    if column == "final_answer" or "is_multiple_answer" in row:  # OlympiadBench lists the parts of one answer
+    if is_parts:
         return [", ".join(answers)] if answers else [], False
     return answers, isinstance(value, list)
 
@@ -80,10 +80,7 @@ def read_trace(row: Mapping[str, Any], column: str, value: Any) -> str | None:
     if isinstance(value, list):  # LUFFY's messages, or OlympiadBench's alternative solutions
         said = [each for each in value if not isinstance(each, dict) or each.get("role") not in ("system", "user")]
         value = next((each.get("content") if isinstance(each, dict) else each for each in said), None)
-    if isinstance(value, list | dict):
-        raise InputError(f"has {value!r:.60} in `{column}`, which is no worked solution. Set `trace_column`")
-    text = as_text(value)
-    if not text or text.isspace():
+    if isinstance(value, list | dict) or not (text := as_text(value)).strip():
         return None
     if column == "r1_solution_1" and "</think>" in text and "<think>" not in text:  # R1's template wrote the tag
         return f"<think>\n{text}"

@@ -5,14 +5,14 @@ import logging
 import os
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from datasets import load_dataset
 
 from trl_ext.data.benchmarks import BENCHMARKS, Benchmark
-from trl_ext.data.files import TABLE_BATCH, existing_file, file_rows, is_file_name, table_rows
-from trl_ext.data.rows import Row
 from trl_ext.errors import InputError, suggest
+from trl_ext.row_files import SUFFIXES, TABLE_BATCH, Row, existing_file, file_rows, table_rows
 
 logger = logging.getLogger("trl_ext")
 
@@ -24,6 +24,10 @@ class Source:
     """Changes whenever the rows do."""
     rows: Callable[[Collection[str]], Iterator[Row]]
     """Takes the names of columns that are expected."""
+
+
+def is_file_name(source: str) -> bool:
+    return Path(source).suffix.lower() in SUFFIXES or Path(source).expanduser().is_file()
 
 
 def benchmark_of(name: str, config: str | None = None) -> Benchmark | None:

@@ -6,17 +6,16 @@ import math
 import os
 from typing import Any
 
+from trl_ext.data.cells import by_plain_name
 from trl_ext.data.chat_steps import chat_steps, read_messages
-from trl_ext.data.files import existing_file, file_rows
-from trl_ext.data.rows import Row, by_plain_name
 from trl_ext.data.tagged_steps import closing_step, split_calls
 from trl_ext.errors import InputError, printable
+from trl_ext.row_files import TYPED_SUFFIXES, Row, existing_file, file_rows
 from trl_ext.tools.trajectory import Trajectory
 
 logger = logging.getLogger("trl_ext")
 
 _REPORTED = 5
-_SUFFIXES = (".jsonl", ".json", ".parquet")
 _QUESTIONS = ("question", "input", "instruction")  # beside an `input`, the `instruction` is a system prompt
 _TEXTS = ("trajectory", "gen_text_store", "output")
 _CHATS = ("messages", "conversations")
@@ -27,7 +26,7 @@ def read_trajectories(path: str | os.PathLike[str]) -> list[Trajectory]:
     """The trajectories of a JSONL, JSON or Parquet file, in its order. Unreadable ones are reported and left out."""
     trajectories: list[Trajectory] = []
     first_fault, left_out = "it has no rows", 0
-    for row in file_rows(existing_file(path, _SUFFIXES), (*_QUESTIONS, *_TEXTS, *_CHATS)):
+    for row in file_rows(existing_file(path, TYPED_SUFFIXES), (*_QUESTIONS, *_TEXTS, *_CHATS)):
         if row.skipped:
             continue
         try:

@@ -10,9 +10,9 @@ from datasets import Dataset
 
 from trl_ext.data.benchmarks import BENCHMARKS
 from trl_ext.data.config import GENERATED_DATASET
-from trl_ext.data.files import is_file_name
-from trl_ext.data.loading import default_reward, load_held_out, load_rows
-from trl_ext.data.prompts import with_system_prompt
+from trl_ext.data.loading import default_reward, hints_spelled, load_held_out, load_rows
+from trl_ext.data.prompts import has_images, with_system_prompt
+from trl_ext.data.sources import is_file_name
 from trl_ext.data.word_problems import word_problems
 from trl_ext.envs.factory import reward_named
 from trl_ext.envs.mix import Mix
@@ -26,7 +26,10 @@ from trl_ext.measures import problem_key
 from trl_ext.streams import rows_of
 from trl_ext.tools.crates import CRATES, crate_questions
 
-_LOADING = ("dataset_split", "dataset_config", "prompt_column", "answer_column")
+_COLUMNS = [f.name for f in fields(EvalConfig) if f.name.startswith(("prompt_", "answer_"))]
+_LOADING = ("dataset_split", "dataset_config", *_COLUMNS)
+_HINTS = {name: f"`{name}` (the flag `--{name}`)" for name in (*_COLUMNS, "reward")}
+_HINTS |= {"dataset_answer_column": _HINTS["answer_column"], "reward_funcs": _HINTS["reward"]}
 
 
 @dataclass
@@ -64,7 +67,8 @@ def problem_sets(dataset: Any, reward: Any, env: Callable[[], Env] | None, confi
     for name, source in sources.items():
         rows = _load(name, source, env, config)
         origin = source if isinstance(source, str | os.PathLike) else ""
-        chosen = None if has_env else reward or default_reward(origin, rows)
+        with hints_spelled(_HINTS):
+            chosen = None if has_env else reward or default_reward(origin, rows)
         function = reward_named(chosen) if isinstance(chosen, str) else chosen
         if not (has_env or callable(function)):
             raise InputError(f"`reward` is {reward!r:.80}, but must be one function, or its name.")
@@ -93,10 +97,11 @@ def _load(name: str, source: Any, env: Callable[[], Env] | None, config: EvalCon
         source = crate_questions("test")
     if isinstance(source, str | os.PathLike):
         if env is not None and source not in BENCHMARKS and not _asks_questions(env):
-            config.refuse("with this `env`, which reads the rows as they are", "prompt_column", "answer_column")
+            config.refuse("with this `env`, which reads the rows as they are", *_COLUMNS)
             return load_rows(os.fspath(source), split=config.dataset_split, config=config.dataset_config, held_out=True)
         options = {option.removeprefix("dataset_"): getattr(config, option) for option in _LOADING}
-        return load_held_out(source, system_prompt=config.system_prompt, **options)
+        with hints_spelled(_HINTS):
+            return load_held_out(source, system_prompt=config.system_prompt, **options)
     rows = Dataset.from_list(list(source)) if isinstance(source, list | tuple) else source
     if not isinstance(rows, Dataset) or not len(rows):
         raise InputError(f"`{name}` is {source!r:.80}, but must be a name, a file, or a `Dataset` or list with rows.")
@@ -125,6 +130,8 @@ def _distinct(name: str, rows: Dataset, reward: Any, config: EvalConfig) -> Iter
     if column is not None and column not in rows.column_names:
         raise InputError(f"`split_by` is `{column}`, which {name} lacks.{suggest(column, rows.column_names)}")
     for index, row in enumerate(rows_of(rows)):
+        if reward is not None and has_images(row):  # an environment reads its own columns
+            raise InputError(f"Row {index} of {name} has an image, and trl-ext reads text only. Remove such rows.")
         part = name if column is None else f"{name}/{row[column]}"
         if part not in sets:
             sets[part] = ProblemSet(part, rows, reward)

@@ -1,20 +1,18 @@
 """From a user's corpus to passages."""
 
-import json
 import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from trl_ext.errors import InputError
+from trl_ext.row_files import TYPED_SUFFIXES, existing_file, file_rows
 
 logger = logging.getLogger("trl_ext")
 
 type Corpus = str | os.PathLike[str] | Iterable[str | Mapping[str, Any]]
-_SPACE = re.compile(r"\s*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,27 +29,27 @@ class Passage:
 def read_corpus(corpus: Corpus) -> list[Passage]:
     """The distinct passages of a file, a `Dataset`, or a list of strings or dicts, in order."""
     if isinstance(corpus, str | os.PathLike):
-        source, rows = os.fspath(corpus), _file_rows(Path(corpus).expanduser())
+        source, rows = os.fspath(corpus), _placed_rows(corpus)
     elif isinstance(corpus, Mapping) or hasattr(corpus, "columns") or not isinstance(corpus, Iterable):
         # Iterating over a `DatasetDict` or a data frame would index the names of its splits or columns.
         raise InputError(f"`corpus` is a {type(corpus).__name__}. Pass a file, a list or one split of a dataset.")
     else:
-        source, rows = "the corpus", iter(corpus)
+        source, rows = "the corpus", ((f"row {index}", row) for index, row in enumerate(corpus))
 
     passages: dict[Passage, None] = {}
     blank = []
-    for index, row in enumerate(rows):
+    for place, row in rows:
         try:
             found = [passage for passage in passages_in(row) if passage.text]
         except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"Cannot read row {index} of {source}: {error}") from error
+            raise InputError(f"Cannot read {place} of {source}: {error}") from error
         passages.update(dict.fromkeys(found))
         if not found:
-            blank.append(index)
+            blank.append(place)
     if not passages:
         raise InputError(f"There are no passages in {source}.")
     if blank:
-        logger.warning(f"{len(blank)} rows of {source} have no text and are left out; the first is row {blank[0]}.")
+        logger.warning(f"{len(blank)} rows of {source} have no text and are left out; the first is {blank[0]}.")
     return list(passages)
 
 
@@ -93,28 +91,9 @@ def _text(value: object) -> str:
     return str(value).encode(errors="replace").decode().strip()  # JSON admits half a surrogate pair; tokenizers don't
 
 
-def _file_rows(path: Path) -> Iterator[Any]:
-    if not path.is_file():
-        raise InputError(f"There is no file {path}. Check the path of the corpus.")
-    if path.suffix.lower() not in (".json", ".jsonl", ".parquet"):
-        raise InputError(f"Cannot read {path}: save it as one of .json, .jsonl, .parquet.")
-    try:
-        if path.suffix.lower() == ".parquet":
-            from pyarrow.parquet import ParquetFile
-
-            for batch in ParquetFile(path).iter_batches():
-                yield from batch.to_pylist()
-        else:
-            yield from _json_rows(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise InputError(f"Cannot read {path}: {error}. Save it as UTF-8.") from error
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path}: {error}") from error
-
-
-def _json_rows(text: str) -> Iterator[Any]:
-    """One array, or one value after another: files of either suffix hold both. Arrow cannot type HotpotQA's lists."""
-    decoder, end = json.JSONDecoder(), 0
-    while (space := _SPACE.match(text, end)) and space.end() < len(text):
-        value, end = decoder.raw_decode(text, space.end())
-        yield from value if isinstance(value, list) else [value]
+def _placed_rows(path: str | os.PathLike[str]) -> Iterator[tuple[str, Any]]:
+    for row in file_rows(existing_file(path, TYPED_SUFFIXES), ("text", "contents", "context", "paragraphs")):
+        if row.fault and not isinstance(row.values, str):  # a string is a passage
+            raise InputError(f"Cannot read {row.place} of {path}: {row.fault}.")
+        if not row.skipped:
+            yield row.place, row.values
