@@ -1,6 +1,6 @@
 """Times `math_reward` beside TRL's `accuracy_reward`, or measures its accuracy, on the public sample files.
 
-python benchmarks/grading.py speed|accuracy [--samples FOLDER]
+python benchmarks/grading.py speed|accuracy|processor [--samples FOLDER]
 """
 
 import argparse
@@ -12,8 +12,10 @@ from pathlib import Path
 
 from trl_ext.rewards import math_reward, unreadable_golds, vote_labels
 from trl_ext.rewards.extraction import boxed_answers
+from trl_ext.rewards.maths.pool import POOL
 
 BATCH, BATCHES = 64, 5
+ROOT = r"\sqrt{2}"  # a gold that is a plain number would need no worker
 
 
 def read(path):
@@ -45,25 +47,39 @@ def math_groups(problems):
     return [(other["solution"], row["answer"]) for row in problems for other in [row] * 4 + draw.sample(problems, 4)]
 
 
-def speed(samples):
-    from trl.rewards import accuracy_reward
-
-    towers = [boxed(f"{n}^{{{n}^{{{n}^{{{n}}}}}}}") for n in range(5, 13)] + [boxed(1)] * (BATCH - 8)
-    rewards, seconds = timed(math_reward, towers, ["1"] * BATCH)
-    print(f"Eight towers in {BATCH}, with the worker's start: {seconds:.2f} s, {sum(rewards):.0f} right")
-    towers = [text.replace("}}}}", "1}}}}") for text in towers]
-    print(f"Eight more: {timed(math_reward, towers, ['1'] * BATCH)[1]:.2f} s")
-
+def workloads(samples):
     problems = read(samples / "math500.jsonl")
     # TRL reads only boxed answers and golds between dollar signs, so both graders get those.
     reboxed = [(text.rpartition("A:"), gold) for text, gold, _ in gsm8k_solutions(samples)]
-    workloads = {
+    return {
         "GSM8K, models' samples": [(steps + boxed(answer.strip()), gold) for (steps, _, answer), gold in reboxed],
         "MATH-500": math_groups(problems[:250]),
         "MATH-500, no integer answers": math_groups([row for row in problems[250:] if not row["answer"].isdigit()]),
     }
+
+
+def processor(samples):
+    """Processor time, which other programs on the machine disturb less than they do the clock."""
+    for name, rows in workloads(samples).items():
+        before = sum(os.times()[:4])
+        for start in range(0, len(rows), BATCH):
+            math_reward(*zip(*rows[start : start + BATCH], strict=True))
+        POOL.close()  # a worker's time counts once it has ended
+        print(f"{name}: {len(rows)} replies, {sum(os.times()[:4]) - before:.2f} s with the workers and their start")
+
+
+def speed(samples):
+    from trl.rewards import accuracy_reward
+
+    towers = [boxed(f"{n}^{{{n}^{{{n}^{{{n}}}}}}}") for n in range(5, 13)] + [boxed(ROOT)] * (BATCH - 8)
+    rewards, seconds = timed(math_reward, towers, [ROOT] * BATCH)
+    print(f"Eight towers in {BATCH}, with the worker's start: {seconds:.2f} s, {sum(rewards):.0f} right")
+    towers = [text.replace("}}}}", "1}}}}") for text in towers]
+    print(f"Eight more: {timed(math_reward, towers, [ROOT] * BATCH)[1]:.2f} s")
+
+    problems = read(samples / "math500.jsonl")
     print(f"\nMilliseconds a batch of {BATCH}: the mean of {BATCHES} batches of new problems, after one to warm up")
-    for name, rows in workloads.items():
+    for name, rows in workloads(samples).items():
         totals = [0.0, 0.0]
         for batch in range(BATCHES + 1):
             texts, golds = zip(*rows[batch * BATCH : (batch + 1) * BATCH], strict=True)
@@ -110,8 +126,8 @@ def accuracy(samples, others=50):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["speed", "accuracy"])
+    parser.add_argument("measure", choices=["speed", "accuracy", "processor"])
     folder = os.environ.get("TRL_EXT_SAMPLE_DATA")
     parser.add_argument("--samples", type=Path, default=folder, required=folder is None)
     options = parser.parse_args()
-    {"speed": speed, "accuracy": accuracy}[options.measure](options.samples)
+    {"speed": speed, "accuracy": accuracy, "processor": processor}[options.measure](options.samples)

@@ -69,7 +69,7 @@ from trl_ext.rewards import math_reward
         (r"\boxed{48/2}", "24", 0.0),
         (r"\boxed{\$20 - \$2}", "18", 0.0),
         (r"\boxed{11 + \frac{4}{2}}", "13", 0.0),
-        (r"\boxed{2^{10}-1}", "1023", 1.0),
+        (r"\boxed{2^{10}-1}", "1023", 0.0),
         (r"\boxed{18 \text{ million}}", "18", 0.0),
         (r"\boxed{18 \text{ eggs}}", "18", 1.0),
         (r"\boxed{2 \text{ hours } 30 \text{ minutes}}", "32", 0.0),

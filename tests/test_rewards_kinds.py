@@ -9,7 +9,7 @@ from trl_ext.rewards import math_reward, unreadable_golds, vote_labels
 # A gold, answers that equal it, and answers that do not.
 KINDS = [
     ("007", ["7", "07", "7.0", r"\textbf{7}", "seven"], ["70", "-7", r"\text{not } 7", r"\text{less than } 7", "7!"]),
-    (27.0, ["27", r"\frac{54}{2}", "3^3", "x = 27", r"27^\circ", r"\textbf{(C)}\ 27"], ["27.01", "27, 28", "2 7"]),
+    (27.0, ["27", "(27)", "x = 27", r"27^\circ", r"\textbf{(C)}\ 27"], ["27.01", "27, 28", "2 7"]),
     (
         "5",
         ["5 cm", "5cm", r"\$5", r"5 \text{ eggs a day}", "So, she has 5 eggs"],
@@ -43,7 +43,7 @@ KINDS = [
     ("(3,-1)", ["x=3, y=-1", "3, -1", r"\langle 3, -1 \rangle"], ["(-1,3)", "-1, 3", "[3,-1]", "3"]),
     ("x=1, y=2", ["y=2, x=1", "(1,2)", "1, 2"], ["x=2, y=1", "2, 1"]),
     ("(3,4]", [r"3 < x \leq 4", r"4 \ge x > 3", r"\{x \mid 3<x\le 4\}"], ["[3,4]", "(3,4)", "3<x<4"]),
-    (r"k \geqslant 2", [r"[2, +\infty)", r"2 \le k", r"2k \ge 4", "k >= 2"], ["k > 2", "2", r"k \le 2", "k = 2"]),
+    (r"k \geqslant 2", [r"[2, +\infty)", r"2 \le k", "k >= 2"], [r"2k \ge 4", "k > 2", "2", r"k \le 2", "k = 2"]),
     (
         r"(-\infty, 2) \cup (3, \infty)",
         [r"(3,\infty)\cup(-\infty,2)", r"x<2 \text{ or } x>3", r"\mathbb{R} \setminus [2,3]"],
@@ -54,7 +54,7 @@ KINDS = [
     (r"\emptyset", [r"\varnothing"], ["0"]),
     (r"\infty", [r"+\infty", r"\text{infinity}"], [r"-\infty", r"\frac{1}{0}"]),
     ("5x - 7y + 4 = 0", ["7y = 5x + 4", r"y = \frac{5x+4}{7}", "-10x+14y=8"], ["5x-7y=4", "0", "0=0", "5x-7y+4"]),
-    ("0", ["x = 0", "-0", r"\sin \pi"], ["x + y - 1 = 0", "10^{-30}"]),
+    ("0", ["x = 0", "-0"], [r"\sin \pi", "x + y - 1 = 0", "10^{-30}"]),
     ("y = 2x + 3", ["3 + 2x", "f(x) = 2x+3", "y - 3 = 2x"], ["x = 2y + 3", "z = 2x+3"]),
     ("f(x)=x, f(x)=2-x", [r"f(t) = 2 - t \text{ or } f(t) = t"], ["f(x)=x"]),
     (
@@ -63,11 +63,12 @@ KINDS = [
         [r"\begin{pmatrix} 1/2 & 2 \\ 0 & -1 \end{pmatrix}", "(1/2, 0, 2, -1)"],
     ),
     (r"\begin{pmatrix} -2 \\ 4 \\ 7 \end{pmatrix}", ["(-2, 4, 7)", "[-2, 4, 7]"], ["(4, -2, 7)"]),
-    ("6 - 5i", ["-5i + 6", r"6-5\mathrm{i}", r"\frac{5+6i}{i}"], ["6+5i"]),
+    ("6 - 5i", ["-5i + 6", r"6-5\mathrm{i}"], [r"\frac{5+6i}{i}", "6+5i"]),
     (r"1 + \sqrt{2}", [r"\sqrt{3+2\sqrt2}", "1 + sqrt(2)", "1+√2", "2.414214"], ["2.41", r"1-\sqrt2"]),
-    (r"\frac{\pi}{6}", ["pi/6", r"\arcsin\frac12", r"\frac{π}{6} \text{ radians}"], [r"\frac{\pi}{3}", "30"]),
-    (r"\frac{1}{2}", [r"\sin 30^\circ", r"0.5 \text{ or } \frac{1}{2}"], [r"\sin 30", r"\frac{1}{2} h"]),
-    ("-2", [r"\sqrt[3]{-8}", "negative 2"], ["2"]),
+    (r"\frac{\pi}{6}", ["pi/6", r"\frac{π}{6} \text{ radians}"], [r"\frac{\pi}{3}", "30"]),
+    (r"\frac{1}{2}", [r"1 \over 2", r"0.5 \text{ or } \frac{1}{2}"], [r"\sin 30", r"\frac{1}{2} h"]),
+    ("-2", ["negative 2"], ["2"]),
+    (r"-\sqrt[3]{2}", [r"\sqrt[3]{-2}"], [r"\sqrt[3]{2}"]),
     ("2^{1009}", [r"2 \cdot 4^{504}"], ["2^{1009}+1", "2^{1008}"]),
     ("2^{2^{100}} - 1", ["-1 + 2^{4^{50}}"], ["2^{2^{161}} - 1", "2^{2^{100}}"]),
     (r"\lfloor n/2 \rfloor", [r"\lceil \frac{n-1}{2} \rceil"], ["n/2", r"\lceil n/2 \rceil"]),
@@ -103,7 +104,7 @@ KINDS = [
     ("1, 5", ["5, 1", "x = 1, x = 5"], [r"3 \pm 2", r"\frac{6 \pm 4}{2}"]),
     (
         "12",
-        ["|-12|", r"\sqrt{144}", r"\lfloor 12.5 \rfloor", r"-6 \times -2 = 12", "\uff11\uff12"],
+        [r"-6 \times -2 = 12", "\uff11\uff12"],
         [
             r"-6 \times -2",
             "(-6)(-2)",
@@ -118,7 +119,7 @@ KINDS = [
     ),
     (r"\frac{5}{6}", ["10/12", "(-5)/(-6)", r"\frac12+\frac13=\frac56"], [r"\frac12+\frac13", "1-1/6", "2.5/3"]),
     (r"\frac{2}{1}", ["2/1", "2"], ["1+1"]),
-    ("(3,4)", ["(3.0, 2^2)"], ["(1+2, 4)", "(3, 8/2)"]),
+    ("(3,4)", ["(3.0, 4)"], ["(1+2, 4)", "(3, 8/2)"]),
     (r"\sum_{k=1}^{n} k", [r"\frac{n(n+1)}{2}", r"{n+1 \choose 2}"], [r"\binom{n}{2}"]),
     (r"4 \pmod{7}", ["4", r"N \equiv 4 \pmod 7"], [r"4 \pmod{9}"]),
     (
@@ -134,7 +135,7 @@ KINDS = [
     (r"\gcd(m,n)", [r"1 \cdot \gcd(m, n)", r"\gcd(n, m)"], ["1"]),
     ("A^T", ["A^{T}"], ["A"]),
     (r"\epsilon \lg 2", [r"\varepsilon \log_{10} 2"], [r"\epsilon \log_2 2"]),
-    (r"\frac{dM}{dt} = 2M", ["M + M"], ["M"]),
+    (r"\frac{dM}{dt} = 2M", [r"M \cdot 2"], ["M"]),
     (
         "f(x)=x+c",
         [r"f(x)=x+c \text{ for all } x \in \mathbb{R}", r"x+c \text{, where } c \text{ is a constant}"],
@@ -263,7 +264,7 @@ def test_aliases_and_unreadable_golds():
 
 def test_votes():
     classes = [
-        ["0.5", r"\frac{2}{4}", r"50\%", r"x = \sin\frac{\pi}{6}"],
+        ["0.5", r"\frac{2}{4}", r"50\%", "x = 1/2"],
         [r"2\sqrt{2}", r"\sqrt{8}", "2.828427"],
         ["(x+1)^2", "x^2+2x+1"],
         ["(y+1)^2"],
@@ -273,6 +274,8 @@ def test_votes():
         ["Yes", r"\text{True}"],
         ["13", "13 eggs", "013"],
         ["11 + 2"],
+        ["26/2"],
+        [r"\sqrt{169}"],
         ["10^{-20}"],
         ["10^{-21}"],
         ["9^{9^{9^9}}"],
@@ -286,9 +289,8 @@ def test_votes():
 
 
 def test_thousands_of_votes():
-    labels = vote_labels(
-        math_reward, [rf"\boxed{{\frac{{{n // 2 * (1 + n % 2)}}}{{{7 + 7 * (n % 2)}}}}}" for n in range(4096)]
-    )
+    fractions = [rf"\boxed{{\frac{{{(7 * n + 1) * k}}}{{{7 * k}}}}}" for n in range(2048) for k in (1, 2)]
+    labels = vote_labels(math_reward, fractions)
     assert labels[::2] == labels[1::2]
     assert len(set(labels)) == 2048
 

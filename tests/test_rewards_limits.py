@@ -20,7 +20,8 @@ from trl_ext.rewards.maths.pool import POOL
 
 # SymPy tries to factor this number, within C code, so only the time limit stops it.
 HANG = r"\boxed{\sqrt{10^{39999}+7}}"
-ROOT = r"\boxed{\sqrt{16}}"
+# A gold that is a plain number would need no worker.
+ROOT, GOLD, OTHER = r"\boxed{\sqrt{8}}", r"2\sqrt2", r"3\sqrt2"
 
 
 def workers(parent=None):
@@ -44,20 +45,20 @@ def warning(monkeypatch, caplog):
 def test_power_towers_are_refused_without_waiting(warning):
     forms = ["%s", r"\frac{%s - 5}{16}", "(%s)!", r"\sqrt{%s}", "x = %s", r"\sin(%s)", "e^{%s}", "-%s + 1"]
     towers = [r"\boxed{%s}" % (form % "9^{9^{9^{9}}}") for form in forms] + [r"\boxed{x^{x^{x^{x^x}}}}"]
-    assert math_reward([*towers, ROOT], ["4"] * 10) == [0] * 9 + [1]
+    assert math_reward([*towers, ROOT], [GOLD] * 10) == [0] * 9 + [1]
     assert warning() == []
 
 
 def test_other_huge_answers_are_refused_without_waiting(warning):
     huge = [r"(10^{9})!", r"\binom{9^{9^9}}{2}", r"\binom{2^{99999}}{9000}", "(" * 60 + "x" + ")" * 60, "(x+y)^{9999}"]
     huge += [r"\sum_{k=1}^{10^{19}} k^k", r"\prod_{k=1}^{10^9} (k^2+1)", r"\int_0^1 e^{\sin(x^9)} \tan(x)^7 dx"]
-    assert math_reward([rf"\boxed{{{answer}}}" for answer in huge] + [ROOT], ["4"] * 9) == [0] * 8 + [1]
+    assert math_reward([rf"\boxed{{{answer}}}" for answer in huge] + [ROOT], [GOLD] * 9) == [0] * 8 + [1]
     assert warning() == []
 
 
 def test_a_hang_is_cut_short_from_any_thread(warning):
     def grade(_):
-        return math_reward([HANG, ROOT], ["4", "4"], seconds_per_answer=0.2)
+        return math_reward([HANG, ROOT], [GOLD, GOLD], seconds_per_answer=0.2)
 
     with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(grade, range(3))) == [[0, 1]] * 3
@@ -86,24 +87,24 @@ def test_waiting_for_a_processor_and_killed_workers_cost_no_reward(monkeypatch):
     for worker in paused:
         worker.suspend()
     with ThreadPoolExecutor(1) as thread:
-        future = thread.submit(math_reward, [ROOT], ["4"], seconds_per_answer=0.2)
+        future = thread.submit(math_reward, [ROOT], [GOLD], seconds_per_answer=0.2)
         time.sleep(0.5)
         for worker in paused:
             worker.resume()
         assert future.result() == [1]
     for worker in workers():
         worker.kill()
-    assert math_reward([ROOT], ["4"]) == [1]
+    assert math_reward([ROOT], [GOLD]) == [1]
 
 
 def test_an_interrupted_call_leaves_no_stale_result():
-    math_reward([ROOT], ["4"])
+    math_reward([ROOT], [GOLD])
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.setitimer(signal.ITIMER_REAL, 0.1)
     with pytest.raises(KeyboardInterrupt):
-        math_reward([HANG], ["4"], seconds_per_answer=600)
+        math_reward([HANG], [GOLD], seconds_per_answer=600)
     signal.signal(signal.SIGALRM, previous)
-    assert math_reward([ROOT, ROOT], ["4", "5"]) == [1, 0]
+    assert math_reward([ROOT, ROOT], [GOLD, OTHER]) == [1, 0]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads a process's limits and mappings")
@@ -111,13 +112,13 @@ def test_a_script_with_no_guard_may_fork_and_leaves_no_process_when_killed():
     Path("script.py").write_text(f"""
 import os, sys
 from trl_ext.rewards import math_reward
-print(math_reward([{ROOT!r}], ["4"]), "torch" in sys.modules, "sympy" in sys.modules, flush=True)
+print(math_reward([{ROOT!r}], [{GOLD!r}]), "torch" in sys.modules, "sympy" in sys.modules, flush=True)
 if not os.fork():
-    print(math_reward([{ROOT!r}], ["5"]), flush=True)
+    print(math_reward([{ROOT!r}], [{OTHER!r}]), flush=True)
     sys.exit()
 os.wait()
-print(math_reward([{ROOT!r}], ["4.0"]), flush=True)
-math_reward([{HANG!r}], ["4"], seconds_per_answer=600)
+print(math_reward([{ROOT!r}], ["2.828427"]), flush=True)
+math_reward([{HANG!r}], [{GOLD!r}], seconds_per_answer=600)
 """)
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     with subprocess.Popen([sys.executable, "script.py"], stdout=subprocess.PIPE, text=True, env=environment) as script:

@@ -231,7 +231,7 @@ def test_bad_specs(settings, message):
     [
         ("0.5", r"\frac{1}{2}", [0, 0, 1, 1]),
         (r"\sqrt{8}", r"2\sqrt{2}", [0, 0, 1, 1]),
-        ("x + 2", "x + 1", [0.5, 0, 0, 0]),
+        ("x + 2", "x + 1", [0, 0, 0, 0]),
         ("fox", "red fox", [2 / 3, 0, 0, 2 / 3]),
         (r"\text{Red fox}", "red fox", [1, 1, 1, 1]),
     ],

@@ -1,6 +1,7 @@
 """Grades multiple choice, by the letter that a reply picks."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from string import ascii_uppercase
 from typing import Any
@@ -9,18 +10,35 @@ from trl_ext.rewards.extraction import LONGEST_ANSWER, sentences, stated_answers
 from trl_ext.rewards.latex import trimmed, unwrapped
 from trl_ext.rewards.rows import Column, column, references, replies, text_of
 
-_ALONE = re.compile(r"(?:(?:option|choice) )?[(\[]?([a-z])[)\]]?", re.IGNORECASE)
+_NAME = r"(?i:(?:option|choice|letter|answer)(?: ?[-=:] ?| ))"
+_ALONE = re.compile(rf"{_NAME}?\(?([A-Za-z])\)?[.:!]?")
 # Before a lower-case word, a bare A or I is more often the article or the pronoun.
-_LETTER = r"(?:(?i:option|choice) )?(?:[(\[]([A-Za-z])[)\]]|([A-Z])(?![\w'\u2019-]|\.\w)(?!(?<=[AI]) (?!{})[a-z]))"
-_PICK = re.compile(_LETTER.format(r"(?:or|and|is|because|since|as)\b"))
-_JOINT = r"(?:or|and|maybe|perhaps|possibly|also|(?:could|might) be)"
-_NEXT_PICK = re.compile(rf"(?:[ ,;/&(]|{_JOINT}\b)+?{_PICK.pattern}")
-_LATER_PICK = re.compile(rf"(?:\b{_JOINT} {_PICK.pattern}|[,;] ([A-Z])[.)] )")
-_REJECTED = re.compile(r" is (?:wrong|incorrect|not (?:right|correct|the answer))")
-_VERDICT = re.compile(rf"{_PICK.pattern} is (?:the )?(?:correct|right|best|answer)")
-_CLOSING = re.compile(
-    rf"\b(?:is|be|[Ii]t's|choose|pick|select):? (?={_PICK.pattern})|(?:,|\b[Ss]o) (?={_VERDICT.pattern})"
+_LETTER = (
+    rf"{_NAME}?(?:\(([A-Za-z])\)|([a-z](?=\)|\. \w)|[A-Z](?![\w'\u2019]|[-.]\w)"
+    r"(?!(?<=[AI]) (?!(?:or|and|vs|versus|is|because|since|as)\b)[a-z])))"
 )
+_PICK = re.compile(rf"(?<![a-zA-Z\d'\u2019]){_LETTER}")
+_JOINT = r"(?i:or|and|vs\.?|versus|maybe|perhaps|possibly|also|(?:could|might) be)"
+_JOINED_PICK = re.compile(rf"\b{_JOINT} {_PICK.pattern}")
+# Reasons may speak of the other options, and so may a new sentence.
+_REASONS = re.compile(
+    r"\b(?:because|since|(?<!well )as(?! well)|(?<!if )not|rather than|instead of|while|whereas)\b"
+    r"|\. (?:(?:Option|Choice)s? )?[A-Z][a-z]* (?!or\b|vs)[a-z]"
+)
+# Vitamin C; 5 N; f(x); "A and C are wrong"
+_NO_PICK = re.compile(
+    r"\b(?!Option|Choice|Maybe|Perhaps)[A-Z][a-z]{3,} [A-Z]\b|\d ?\u00b0? ?[A-Z]\b|(?<=[a-z])\([a-z, ]+\)"
+    r"|[;(][^;(]{1,40} (?:is|are) (?:wrong|incorrect)"
+)
+_ADVERB = re.compile(r"\A(?:(?:most )?likely|probably|clearly|definitely|therefore|thus),? ")
+_REJECTED = re.compile(r"\)? is(?: wrong| incorrect|(?: not|n't) (?:right|correct|the answer))")
+_VERDICT = re.compile(rf"{_PICK.pattern}\)? is (?:the )?(?:correct|right|best|answer)")
+_LEAD = r"is|be|[Ii]t's|choose|pick|select|go with|I think|corresponds to|(?:choice|[Cc]orrect)(?=:)"
+_CLOSING = re.compile(
+    rf"(?:\b(?:{_LEAD}):? |\u9009\u62e9?:? ?|\u7b54\u6848: ?)(?={_PICK.pattern})"
+    rf"|(?:,|\b[Ss]o) (?={_VERDICT.pattern})|(?:\b[Ss]o|Therefore|Thus|Hence),? (?={_ALONE.pattern}\Z)"
+)
+_DECORATION = str.maketrans("\u2014", " ", '*_`"\u201c\u201d\u3002')
 _LISTED = re.compile(r"^[ \t]*\(?([A-Z])[.)][ \t]+(\S.*)$", re.MULTILINE)
 
 
@@ -50,19 +68,23 @@ def picked_letters(texts: Sequence[str], options: Column, prompts: Column) -> li
 
 
 def _picked(reply: str, options: Mapping[str, str]) -> str | None:
-    answers = dict.fromkeys(stated_answers(reply) or _unmarked(reply))
+    if re.match(r"\s*A: (?![A-Z]\b)", reply):  # here it is the option's label, and no marker
+        reply = reply.replace(":", ".", 1)
+    answers = dict.fromkeys(stated_answers(reply) or _unmarked(reply, options))
     letters = {letter for answer in answers for letter in _letters(_plain(answer), options) or [""]}
     return (letters.pop() or None) if len(letters) == 1 else None
 
 
-def _unmarked(reply: str) -> list[str]:
-    """A closing sentence such as "So it is B", or a reply that opens with its letter and lists no others."""
+def _unmarked(reply: str, options: Mapping[str, str]) -> list[str]:
+    """A closing sentence such as "So it is B", or a reply that opens or closes with its option and lists no others."""
     said = [_plain(sentence) for sentence in sentences(reply)[-2:]] or [""]
     if not _PICK.match(said[-1]) and (closing := _CLOSING.search(said[-1])):
         return [said[-1][closing.end() :]]
     if _ALONE.fullmatch(said[-1]):
         return list(filter(_ALONE.fullmatch, said))
-    opening = reply.strip().partition("\n")[0]
+    opening, last = reply.strip().partition("\n")[0], _LISTED.match(_plain(reply.strip().rpartition("\n")[2]))
+    if last and options.get(last[1]) == last[2].casefold() and not _PICK.match(_plain(opening)):
+        opening = last[0]
     return said[-1:] if _VERDICT.match(said[-1]) else [opening, *(letter for letter, _ in _LISTED.findall(reply))]
 
 
@@ -71,14 +93,24 @@ def _letters(answer: str, options: Mapping[str, str]) -> list[str]:
         return [alone[1].upper()]
     if by_text := [letter for letter, text in options.items() if text == answer.casefold()]:
         return by_text
-    if not (first := _PICK.match(answer)) or _REJECTED.match(answer, first.end()):
+    answer = _ADVERB.sub("", answer)
+    first = _PICK.search(answer)
+    if not first or _REJECTED.match(answer, first.end()):
         return []
     letter, rest = (first[1] or first[2]).upper(), answer[first.end() :]
-    if rest.lstrip(".):- ").casefold() == options.get(letter):  # an option may itself read "A and C"
+    label = options.get(letter)
+    if first.start() and answer[: first.start()].rstrip(" (,-").casefold() != label:  # but "Paris (B)" is a pick
+        return []
+    beside = rest.lstrip(".):- ").casefold()
+    if beside == label:  # an option may itself read "A and C"
         return [letter]
-    rest = re.split(r"\. [A-Z] (?!or\b)[a-z]", rest)[0]  # a new sentence, as in "B. A is wrong"
-    others = filter(None, [_NEXT_PICK.match(rest.removeprefix(")").removeprefix(".")), _LATER_PICK.search(rest)])
-    return [letter, *(group.upper() for other in others for group in other.groups() if group)]
+    rest = re.sub(rf"\A[.):\- ]+{re.escape(label)}\b", "", rest, flags=re.IGNORECASE) if label else rest
+    # Any other letter is a second pick, unless it stands among the reasons and is not offered there.
+    rest = _NO_PICK.sub("", rest)
+    found = _PICK.findall(_REASONS.split(rest)[0]) + _JOINED_PICK.findall(rest)
+    rivals = {"".join(groups).upper() for groups in found} & set(options or ascii_uppercase)
+    named = [other for other, text in options.items() if text == re.sub(rf"\A[(, ]*{_JOINT} ", "", beside)]
+    return [letter, *named, *rivals]
 
 
 def _options(options: Any, prompt: Any) -> dict[str, str]:
@@ -91,4 +123,7 @@ def _options(options: Any, prompt: Any) -> dict[str, str]:
 
 
 def _plain(text: str) -> str:
-    return trimmed(unwrapped(text[:LONGEST_ANSWER]).replace("\\ ", " ")).strip("*`\"' ")
+    """Without typesetting, and with round brackets for any around a letter."""
+    text = trimmed(unwrapped(unicodedata.normalize("NFKC", text[:LONGEST_ANSWER]))).replace("\\ ", " ")
+    text = re.sub(r"[(\[{<\u3010']+([A-Za-z])[)\]}>\u3011']+(?!\w)", r"(\1)", re.sub(r"\\(?:bf|rm) ", "", text))
+    return trimmed(re.sub(r"\A(?:[->]|#+) (?=\(?[A-Z])", "", text.translate(_DECORATION)))

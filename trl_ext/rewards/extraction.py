@@ -7,7 +7,13 @@ from trl_ext.rewards.latex import unwrapped
 
 LONGEST_ANSWER = 2000
 
-BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
+# A box that shows nothing, or only a placeholder, repeats the question's blank or the instruction.
+_FILLER = (
+    r"\\(?:[hv]?phantom|hspace|rule)(?:\{(?:[^{}]|\{[^{}]*\}){0,40}\}){1,2}"
+    r"|\\(?:q?quad|[lc]?dots|square|Box|[,;:!_ ])|[\s~?._]|(?i:(?:your |final ){0,2}answer(?: here)?)"
+)
+_BLANK = rf"\{{(?:{_FILLER}|\\(?:text|underline)\{{(?:{_FILLER})*+\}})*+\}}"
+BOX = re.compile(rf"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*+(?!{_BLANK})")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _UNBRACED = re.compile(r"[^\s${}]+")
 # "Between <answer> and </answer>" only repeats the instruction.
@@ -23,12 +29,12 @@ ANNOUNCEMENT = re.compile(
     r"(?: (?:is|are|(?:would|must|should) be)\b\**:?|:)[\s*]*(?:(?<=\n)- )?|\u7b54\u6848[\u662f\u4e3a\uff1a]+",
     re.IGNORECASE,
 )
-_JSON_FIELD = re.compile(r'"(?:final_)?answer": ?(?:"([^"]+)"|([-\d.]+))', re.IGNORECASE)
+_JSON_FIELD = re.compile(r"""["'](?:final_)?answer["']: ?(?:"([^"]+)"|'([^']+)'|([-\d.]+))""", re.IGNORECASE)
 _RIVAL = re.compile(r"(\S+?)[.,;]?\s+(?:(?:or|and|maybe|perhaps|the|final),? )*", re.IGNORECASE)
 
 
 def boxed_answers(text: str) -> list[str]:
-    r"""The contents of each complete, outermost, non-empty `\boxed{...}`."""
+    r"""The contents of each complete, outermost `\boxed{...}` that is not blank."""
     answers, position = [], 0
     while box := BOX.search(text, position):
         position = box.end()
@@ -44,7 +50,7 @@ def boxed_answers(text: str) -> list[str]:
                 break
         else:
             break
-    return [answer for answer in answers if answer.strip()]
+    return answers
 
 
 def marked_answers(reply: str) -> list[str]:
@@ -55,7 +61,7 @@ def marked_answers(reply: str) -> list[str]:
     # `####` also opens Markdown headings, so it marks an answer in the closing lines only.
     lines = (_MARKED_LINE.match(line) for line in reversed(reply.splitlines()) if line.strip())
     closing = [line[1] for line in takewhile(bool, lines) if line][::-1]
-    return tagged or closing or [text or number for text, number in _JSON_FIELD.findall(reply)]
+    return tagged or closing or list(map("".join, _JSON_FIELD.findall(reply)))
 
 
 def sentences(text: str) -> list[str]:

@@ -1,7 +1,6 @@
 """Grades short answers to questions, by their words."""
 
 import re
-import string
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,12 +10,26 @@ from trl_ext.rewards.extraction import LONGEST_ANSWER, stated_answers
 from trl_ext.rewards.latex import unwrapped
 from trl_ext.rewards.rows import Column, references, replies
 
-# A number keeps its sign, point and fraction bar, or -3 would equal 3.
-_WITHIN_NUMBER = r"(?<!\w)-(?=[\\$.]*\d)|(?<![\w.])\.(?=\d)|(?<=\d)[./](?=\d)"
-_PUNCTUATION = re.compile(rf"({_WITHIN_NUMBER})|[{re.escape(string.punctuation)}\u2010-\u201f]")
+_EMPHASIS = re.compile(r"(?<![\w*])\*([^*]+)\*(?![\w*])|(?<!\w)\*\*|\*\*(?!\w)")
+_SPACED_OPERATOR = re.compile(r" ?([<>=^]|!=) ?| ([+*]) |(?<=\b\w) ([-/]) (?=\w\b)|(?<=\d) ([-/:]) (?=\d)")
+# Only the punctuation of prose is dropped. Any other symbol is part of the answer, as in B+, C# and x<0.
+_PROSE = r"""[-.,:;!?'"`()\[\]{}/\\$%&*_\u2010-\u201f]"""
+_MEANINGFUL = [
+    r"(?<!\w)-(?=[\\$.]*\d|\w\b)",  # -3, -x
+    r"(?<=\w)-(?!\S{0,3}\w)",  # B-
+    r"(?<![\w.])\.(?=\d)",  # .5
+    rf"(?<=\d)(?!,\d{{3}}\b){_PROSE}(?=\d)",  # 3-1, 3:1, 3.1, but not 3,100
+    r"(?<=\b\w)[-/](?=\w\b)",  # x-y
+    r"(?<=\b\w)\*|(?<=[\w)])\*(?=[\w(])",  # A*, 2*x
+    r"!(?==)",
+    r"[(\[](?=-?[\d.]+, ?-?[\d.]+[)\]]\Z)|(?<=\d)\]\Z",  # [0, 1)
+]
+_PUNCTUATION = re.compile(rf"({'|'.join(_MEANINGFUL)})|{_PROSE}")
 _MINUS = re.compile("[\u2013\u2212]")
 _FRACTION = re.compile(r"(?<!\d)\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _VERDICTS = (["yes"], ["no"], ["noanswer"])
+_HEDGES = {"or", "not", "maybe", "perhaps", "possibly", "either", "vs", "versus"}
+_FUNCTION_WORDS = {"of", "and", "in", "on", "at", "to", "for", "by", "from", "with", "is"}
 
 type Grader = Callable[[str, Sequence[str]], float]
 
@@ -62,12 +75,16 @@ def _scores(grader: Grader, texts: Sequence[str], answer: Column, aliases: Colum
 
 def _words(text: str) -> list[str]:
     plain = _FRACTION.sub(r"\1/\2", _MINUS.sub("-", unicodedata.normalize("NFKC", unwrapped(text))))
-    words = _PUNCTUATION.sub(r"\1", plain.lower()).split()
-    return [word for word in words if word not in ("a", "an", "the")] or words or text.split()
+    plain = _SPACED_OPERATOR.sub(r"\1\2\3\4", " ".join(_EMPHASIS.sub(r"\1", plain).lower().split()))
+    words = _PUNCTUATION.sub(r"\1", plain).split()
+    # An article stands before something, so the last word, as in "Vitamin A", is none.
+    return [word for word in words[:-1] if word not in ("a", "an", "the")] + words[-1:] or text.split()
 
 
 def _f1(given: list[str], wanted: list[str]) -> float:
-    shared = (Counter(given) & Counter(wanted)).total()
-    if not shared or (given != wanted and (given in _VERDICTS or wanted in _VERDICTS)):
+    """Nothing is earned by naming alternatives, or by words that any guess might share with the gold."""
+    shared = Counter(given) & Counter(wanted)
+    is_hedged = bool(_HEDGES & {*given} - {*wanted})
+    if given != wanted and (is_hedged or shared.keys() <= _FUNCTION_WORDS or given in _VERDICTS or wanted in _VERDICTS):
         return 0.0
-    return 2 * shared / (len(given) + len(wanted))
+    return 2 * shared.total() / (len(given) + len(wanted))

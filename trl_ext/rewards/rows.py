@@ -1,15 +1,13 @@
 """Reads the arguments that every reward function gets."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trl_ext.errors import InputError
 from trl_ext.rewards.corrections import corrected
+from trl_ext.rewards.reasoning import without_reasoning
 
 type Column = Sequence[Any] | None
-
-_END_TOKEN = re.compile(r"<\|\w+\|>\s*\Z")
 
 
 def column(name: str, values: Column, length: int) -> Sequence[Any]:
@@ -32,7 +30,9 @@ def last_message(completion: Any) -> Mapping[str, Any]:
 
 def text_of(message: Mapping[str, Any]) -> str:
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+    if isinstance(content, str):
+        return content
+    return "".join(part.get("text") or "" for part in content if part.get("type", "text") == "text")
 
 
 def replies(completions: Sequence[Any], still_thinking: Column) -> list[str]:
@@ -41,13 +41,9 @@ def replies(completions: Sequence[Any], still_thinking: Column) -> list[str]:
         raise InputError("`completions` is one string, but must be a list of them.")
     unfinished = column("still_thinking", still_thinking or None, len(completions))
     return [
-        "" if is_unfinished else _reply(text_of(last_message(completion)))
+        "" if is_unfinished else corrected(without_reasoning(text_of(last_message(completion))))
         for completion, is_unfinished in zip(completions, unfinished, strict=True)
     ]
-
-
-def _reply(text: str) -> str:
-    return corrected(_END_TOKEN.sub("", text.rpartition("</think>")[2].partition("<think>")[0]))
 
 
 def acceptable(answer: Any, aliases: Any = None) -> tuple[str, ...]:

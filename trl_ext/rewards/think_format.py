@@ -1,9 +1,11 @@
-"""Rewards reasoning in one pair of think tags, followed by a reply."""
+"""Rewards one stretch of reasoning, followed by a reply."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from trl_ext.errors import require_flag
+from trl_ext.rewards.reasoning import OPENINGS, closes, split_at_marks
 from trl_ext.rewards.rows import Column, column, last_message, text_of
 
 
@@ -14,23 +16,34 @@ def think_format_reward(
     template_opens_think: bool = False,
     **_: Any,
 ) -> list[float]:
-    """1.0 for `<think>reasoning</think>reply`, with neither part empty and no further think tag, and otherwise 0.0.
+    """1.0 for `<think>reasoning</think>reply`, or the same in a model's own marks, and otherwise 0.0.
 
-    The opening tag may be the prompt's. Our trainer passes `still_thinking` only when the chat template wrote it.
+    Each part needs a letter or a digit, and no further mark. The opening mark may be the prompt's, which our trainer
+    shows by passing `still_thinking`.
     """
     require_flag("template_opens_think", template_opens_think)
-    is_open = template_opens_think or bool(still_thinking)
-    return [
-        float(_is_well_formed(completion, is_open or (isinstance(prompt, str) and prompt.rstrip().endswith("<think>"))))
-        for completion, prompt in zip(completions, column("prompts", prompts, len(completions)), strict=True)
-    ]
+    count = len(completions)
+    unfinished = column("still_thinking", still_thinking or None, count)
+    scores = []
+    for completion, is_unfinished, prompt in zip(
+        completions, unfinished, column("prompts", prompts, count), strict=True
+    ):
+        is_open = isinstance(prompt, str) and prompt.rstrip().endswith(OPENINGS)
+        is_open = is_open or template_opens_think or is_unfinished is not None
+        scores.append(float(not is_unfinished and _is_well_formed(completion, is_open)))
+    return scores
 
 
 def _is_well_formed(completion: Any, is_open: bool) -> bool:
     message = last_message(completion)
-    text = text_of(message).lstrip()
-    if reasoning := message.get("reasoning_content"):  # TRL takes the tags out where it can parse the model's replies
-        text = f"<think>{reasoning}</think>{text}"
-    reasoning, _, reply = text.removeprefix("<think>").partition("</think>")
-    has_parts = all(part.strip() and "<think>" not in part and "</think>" not in part for part in (reasoning, reply))
-    return has_parts and (is_open or text.startswith("<think>"))
+    text = text_of(message)
+    if parsed := message.get("reasoning_content") or message.get("thinking"):  # TRL has taken the marks out
+        text = f"<think>{parsed}</think>{text}"
+    match split_at_marks(text):
+        case [before, opening, reasoning, closing, reply]:
+            is_marked = not before.strip() and closes(opening, closing)
+        case [reasoning, closing, reply]:
+            is_marked = is_open and closing not in OPENINGS
+        case _:
+            return False
+    return is_marked and all(re.search(r"[^\W_]", part) for part in (reasoning, reply))

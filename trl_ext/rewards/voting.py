@@ -11,10 +11,14 @@ from trl_ext.rewards.maths.labels import math_labels
 from trl_ext.rewards.maths.reward import math_reward, time_limit
 from trl_ext.rewards.questions import exact_match_reward, f1_reward, short_answer
 from trl_ext.rewards.rows import replies
+from trl_ext.rewards.think_format import think_format_reward
 
 
-def vote_labels(reward: Callable[..., Any], completions: Sequence[Any], **columns: Any) -> list[str | None]:
+def vote_labels(reward: Callable[..., Any], completions: Sequence[Any], **columns: Any) -> list[str | None] | None:
     """A label for each completion: the same for equivalent final answers, and `None` for no answer or several.
+
+    `None` in place of the list says that there is nothing to vote on: `reward` grades only the format, or it is not
+    ours and no completion marks an answer.
 
     `columns` are those that `reward` would get. The gold is never read.
     """
@@ -25,7 +29,10 @@ def vote_labels(reward: Callable[..., Any], completions: Sequence[Any], **column
         return math_labels(texts, time_limit(columns.get("seconds_per_answer")))
     if function is choice_reward:
         return picked_letters(texts, columns.get("options"), columns.get("prompts"))
-    return list(map(short_answer if function in (exact_match_reward, f1_reward) else _stated_answer, texts))
+    if function in (exact_match_reward, f1_reward):
+        return list(map(short_answer, texts))
+    labels = list(map(_stated_answer, texts))
+    return labels if any(labels) and function is not think_format_reward else None
 
 
 def _stated_answer(reply: str) -> str | None:

@@ -33,18 +33,18 @@ def equivalent(gold: str, given: str) -> bool:
         a, b = _zero_side(a), _zero_side(b)
         # Equations agree if one is a multiple of the other, which makes their ratio the same at every point.
         ratios = [x / y for x, y in _values(a, b) if not _is_zero(y)]
-        is_constant = len(ratios) > 1 and all(_is_zero(ratio - ratios[0]) for ratio in ratios)
+        is_constant = len(ratios) > 1 and all(_are_equal(ratio, ratios[0]) for ratio in ratios)
         return bool(a.free_symbols) and is_constant and not _is_zero(ratios[0])
     if all(isinstance(one, sympy.Rel) and len(one.free_symbols) == 1 for one in (a, b)):
         a, b = a.doit().as_set(), b.doit().as_set()
     if not (_is_scalar(a) and _is_scalar(b)):
         return math_verify.verify(a, b, allow_set_relation_comp=True, timeout_seconds=None)
-    a, b = _evaluated(a), _evaluated(b)
+    a, b = evaluated(a), evaluated(b)
     if a == b:
         return not a.has(sympy.nan, sympy.zoo)
     is_compared = False
     for x, y in _values(a, b):
-        if not (_is_zero(x - y) or ("." in gold + given and is_rounding(abs((x - y).evalf()), abs(x.evalf())))):
+        if not (_are_equal(x, y) or ("." in gold + given and is_rounding(abs((x - y).evalf()), abs(x.evalf())))):
             return False
         is_compared = True
     return is_compared
@@ -56,7 +56,7 @@ def fingerprint(text: str) -> str:
     is_equation = isinstance(parsed, sympy.Eq)
     if not (is_equation or _is_scalar(parsed)):
         return ""
-    expression = _zero_side(parsed) if is_equation else _evaluated(parsed)
+    expression = _zero_side(parsed) if is_equation else evaluated(parsed)
     values = [value for (value,) in _values(expression, is_fixed=True)]
     if is_equation and values:
         values = [value / values[0] for value in values]
@@ -78,7 +78,15 @@ def _is_scalar(parsed: Any) -> bool:
 
 
 def _zero_side(equation: Any) -> Any:
-    return sympy.together(_evaluated(equation.lhs) - _evaluated(equation.rhs)).as_numer_denom()[0]
+    return sympy.together(evaluated(equation.lhs) - evaluated(equation.rhs)).as_numer_denom()[0]
+
+
+def _are_equal(x: Any, y: Any) -> bool:
+    """A huge multiple of a disguised zero is noise that hides any difference, so the values must also be close."""
+    if not _is_zero(x - y):
+        return False
+    a, b = x.evalf(60), y.evalf(60)
+    return bool(abs(a - b) * 10**30 <= abs(a)) or (_is_zero(x) and _is_zero(y))
 
 
 def _is_zero(number: Any) -> bool:
@@ -89,7 +97,7 @@ def _is_zero(number: Any) -> bool:
     return bool(fine == 0 or fine * 10**10 < rough)
 
 
-def _evaluated(expression: Any) -> Any:
+def evaluated(expression: Any) -> Any:
     """Exact. A power tower, or any number too large to write out, becomes an unknown named after its form."""
     if expression.has(*_BINDING):
         expression = expression.doit()

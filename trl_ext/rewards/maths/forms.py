@@ -16,6 +16,7 @@ _SYMBOL = (
     r"(?:[a-zA-Z]|\\(?!pi|infty|sqrt|frac|times|cdot|sin|cos|tan|log|ln)[a-zA-Z]+)(?:_(?:\w|\\[a-z]+|\{[^{}]*\}))?"
 )
 _NAME = re.compile(rf"(?:{_SYMBOL}|[',]|\^\{{?(?:\*|\\prime|-1)\}}?|\((?:[\w,]|\\[a-z]+)*\)|\{{\w+\}}|\[\w+\])+")
+VARIABLE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]")
 ORDER = r"<|>|\\le |\\ge "
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 from trl_ext.rewards.corrections import concluded
 from trl_ext.rewards.maths.final_answers import final_answers
-from trl_ext.rewards.maths.forms import Form, is_name, read_form
+from trl_ext.rewards.maths.forms import VARIABLE, Form, is_name, read_form
 from trl_ext.rewards.maths.matching import as_share
-from trl_ext.rewards.maths.numbers import has_undone_arithmetic, number_key, plain_number
+from trl_ext.rewards.maths.numbers import is_finished_number, number_key, plain_number
 from trl_ext.rewards.maths.pool import POOL
 
 _Key = str | tuple
@@ -57,11 +57,10 @@ def _value_key(form: Form, fingerprint: _Fingerprint) -> _Key:
     quantity = form.quantity
     if not quantity.value:
         return quantity.words
-    if not is_name(form.left) and re.search(r"(?<![\\a-zA-Z])[a-zA-Z]", form.left):
+    if not is_name(form.left) and VARIABLE.search(form.left):
         return fingerprint(f"{form.left} = {quantity.value}")
     value = as_share(quantity)
-    # `11 + 2` is graded apart from 13, so it must not speak for it.
-    if has_undone_arithmetic(value) and not re.search(r"[a-zA-Z]", re.sub(r"\\(?:times|cdot|div|frac)", "", value)):
-        return ("undone", value.replace(" ", ""))
+    if not is_finished_number(quantity.value):  # 48/2 is graded apart from 24, so it must not speak for it
+        return ("unfinished", value)
     number = plain_number(value)
     return fingerprint(value) if number is None else number_key(number)

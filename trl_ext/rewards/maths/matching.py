@@ -4,14 +4,15 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from trl_ext.rewards.maths.forms import ORDER, Form, is_name, read_form
-from trl_ext.rewards.maths.numbers import has_undone_arithmetic, is_rounding, plain_number
+from trl_ext.rewards.maths.forms import ORDER, VARIABLE, Form, is_name, read_form
+from trl_ext.rewards.maths.numbers import TOO_LONG, is_finished_number, is_rounding, plain_number
 from trl_ext.rewards.maths.quantity import Quantity
 from trl_ext.rewards.maths.spelling import unmarked
 
 _QUALIFIED = re.compile(r"\b(?:not|no|never|than|except|between|odd|even|at least|at most|twice|half)\b")
 _COMPOUND = re.compile(rf"{ORDER}|\\(?:cup|cap|setminus|backslash|ne|begin)\b|\\\}}")
-_OPERATION = re.compile(r"\\(?:sum|prod|i+nt|oint|lim|max|min|det|gcd|lcm|b?mod)(?![a-z])|\\frac\{d\}\{d")
+# The parser works some of these out as it reads them, and the others can take long.
+_OPERATION = re.compile(r"\\(?:sum|prod|i+nt|oint|lim|gcd|lcm|det)(?![a-z])|\{vmatrix|\\Gamma ?\(|\|_|[)}]\^\{?T")
 _CLOCK = re.compile(r"\d\d?:[0-5]\d")
 
 
@@ -39,12 +40,15 @@ class Matcher:
         if gold.left and given.left and not _same_name(gold.left, given.left):
             if (renamed := _renamed(given, gold.left)) is not None:
                 return self._same(gold, renamed)
+            if is_name(gold.left) and not VARIABLE.search(gold.quantity.value):
+                # For x = 5, `2 + 3 = 5` shows its work, whereas `2x = 10` is still to be solved.
+                return not (is_name(given.left) or VARIABLE.search(given.left)) and self._same_form(gold, given)
             equations = [f"{form.left} = {form.quantity.value}" for form in (gold, given)]
             return gold.kind == given.kind == "value" and self.equivalent(*equations)
         if gold.left and not given.left and not is_name(gold.left) and re.search("[a-zA-Z]", gold.left):
             return given.kind == "list" and self._same_items([gold], given.parts)
         if given.left and not gold.left and given.text == "0" and not is_name(given.left):
-            return not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]", given.left) and gold.text == "0"
+            return not VARIABLE.search(given.left) and gold.text == "0"
         return self._same_form(gold, given)
 
     def _same_form(self, gold: Form, given: Form) -> bool:
@@ -97,7 +101,7 @@ class Matcher:
             return False
         if any(a and b and a != b for a, b in ((gold.unit, given.unit), (gold.base, given.base))):
             return False
-        if _is_left_undone(gold.value, given.value):
+        if is_finished_number(gold.value) and not is_finished_number(given.value):
             return False
         if gold.is_percentage == given.is_percentage:
             return self._same_value(gold.value, given.value)
@@ -110,12 +114,13 @@ class Matcher:
     def _same_value(self, gold: str, given: str) -> bool:
         if _tight(gold) == _tight(given):
             return True
+        if _CLOCK.fullmatch(gold) and _CLOCK.fullmatch(given):
+            return gold.lstrip("0") == given.lstrip("0")
         a, b = plain_number(gold), plain_number(given)
         if a is not None and b is not None:
             return a == b or ("." in gold + given and is_rounding(abs(a - b), max(abs(a), abs(b))))
-        if _CLOCK.fullmatch(gold) and _CLOCK.fullmatch(given):
-            return gold.lstrip("0") == given.lstrip("0")
-        # Working out a sum or an integral for the model would reward it for copying the question.
+        if a is not None and not _may_be_a_formula(gold, given):
+            return False
         return (bool(_OPERATION.search(gold)) or not _OPERATION.search(given)) and self.equivalent(gold, given)
 
 
@@ -123,14 +128,14 @@ def as_share(quantity: Quantity) -> str:
     """The value, over a hundred if it is a percentage."""
     if not quantity.is_percentage:
         return quantity.value
-    return f"{quantity.value}e-2" if re.fullmatch(r"-?[\d.]+", quantity.value) else f"({quantity.value})/100"
+    if re.fullmatch(r"-?[\d.]+", quantity.value):
+        return f"{quantity.value}e-2"
+    return f"({quantity.value})/100" if (number := plain_number(quantity.value)) is None else str(number / 100)
 
 
-def _is_left_undone(gold: str, given: str) -> bool:
-    """Only a gold that is a number asks for one. A gold such as 4/2 shows that a fraction need not be reduced."""
-    if plain_number(gold) is None or (re.search("/|frac", gold) and plain_number(given) is not None):
-        return False
-    return has_undone_arithmetic(given)
+def _may_be_a_formula(number: str, given: str) -> bool:
+    """A gold that is a number asks for one, unless it may be rounded, or is too long and the formula is short."""
+    return bool(re.search(r"\.\d{4}", number) or (TOO_LONG.search(number) and not re.search(r"\d{7}", given)))
 
 
 def _items(form: Form) -> tuple[Form, ...]:

@@ -4,18 +4,18 @@ import re
 from fractions import Fraction
 
 # Longer exponents would take Python long to expand.
-_DECIMAL = re.compile(r"(\d+(?:\.\d*)?|\.\d+)(?:[eE]([-+]?\d{1,3})|(?:\\times|\\cdot|\*)10\^(\d|\{[-+]?\d{1,3}\}))?")
-_FRACTION = re.compile(r"(?:(\d+)(?=\\))?(?:\\frac\{(-?\d+)\}\{(-?\d+)\}|(\d+)/(\d+))")
+_EXPONENT = r"10\^(\d|\{[-+]?\d{1,3}\})"
+_DECIMAL = re.compile(rf"(\d+(?:\.\d*)?|\.\d+)(?:[eE]([-+]?\d{{1,3}})|(?:\\times|\\cdot|\*){_EXPONENT})?")
+_FRACTION = re.compile(r"(\d+)?\\frac\{(-?\d+)\}\{(-?\d+)\}|\(?(-?\d+)\)?[/:]\(?(-?\d+)\)?")
 _REPEATING = re.compile(r"(\d*)\.(\d*)\\overline\{(\d+)\}")
-_UNDONE = re.compile(r"(?:[\d})\]%]|\d\|) ?(?:[-+*]|\\times|\\cdot|\\div)[-+ |\[{]*(?:\.?\d|\(|\\frac)")
+TOO_LONG = re.compile(r"(?<![.\d])\d{13}")  # to be written out, where a closed form is known
 
 
 def plain_number(text: str) -> Fraction | None:
     """The value of a text that is one decimal number or one fraction, and nothing else."""
     if re.search(r"\d \d", text):
         return None
-    text = text.replace(" ", "")
-    sign, text = -1 if text.startswith("-") else 1, text[text.startswith(("-", "+")) :]
+    sign, text = _signed(text)
     if decimal := _DECIMAL.fullmatch(text):
         return sign * Fraction(decimal[1]) * Fraction(10) ** int((decimal[2] or decimal[3] or "0").strip("{}"))
     if (fraction := _FRACTION.fullmatch(text)) and (below := int(fraction[3] or fraction[5])):
@@ -24,6 +24,20 @@ def plain_number(text: str) -> Fraction | None:
         whole, fixed, period = repeating.groups()
         return sign * (int(whole + fixed or 0) + Fraction(int(period), 10 ** len(period) - 1)) / 10 ** len(fixed)
     return None
+
+
+def is_finished_number(text: str) -> bool:
+    """False of a plain number that hides a division, like 48/2, or a sum, like the mixed number 3 7/2."""
+    if not (fraction := _FRACTION.fullmatch(_signed(text)[1])):
+        return True
+    above, below = int(fraction[2] or fraction[4]), int(fraction[3] or fraction[5])
+    return 0 < above < below if fraction[1] else below in (0, 1) or above == 0 or above % below != 0
+
+
+def _signed(text: str) -> tuple[int, str]:
+    text = re.sub(r"\A[(\[](.*)[)\]]\Z", r"\1", text.replace(" ", ""))
+    digits = text[text.startswith(("-", "+")) :]
+    return -1 if text.startswith("-") else 1, rf"1*{digits}" if re.fullmatch(_EXPONENT, digits) else digits
 
 
 def is_rounding(difference: float | Fraction, size: float | Fraction) -> bool:
@@ -37,13 +51,3 @@ def number_key(value: Fraction) -> str:
     if value and abs(value) < Fraction(1, 10):
         places = 4 + len(str(int(1 / abs(value))))
     return str(round(value, places))
-
-
-def has_undone_arithmetic(text: str) -> bool:
-    """Whether it still adds or multiplies numbers, or is a division like 48/2 or 1.5/2.
-
-    A form with a power counts as closed, and so does a function of one number, such as a root or an absolute value.
-    """
-    if re.fullmatch(r"[\d.]+(?:/[\d.]+)+", division := re.sub(r"[-() ]", "", text)) and not _UNDONE.search(text):
-        return (quotient := plain_number(division)) is None or quotient.denominator == 1
-    return "^" not in text and bool(_UNDONE.search(text))

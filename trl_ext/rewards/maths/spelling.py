@@ -43,7 +43,7 @@ def _marked(text: re.Match[str]) -> str:
 # Applied in order.
 _RULES: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"(?<=\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3}(?!\d))": "",
-    rf"\\(?:{_STYLES}){_END}\.?|\\[$!]|\\(?:(?:text)?color|phantom)\{{[^{{}}]*\}}": "",
+    rf"\\(?:{_STYLES}){_END}\.?|\\[$!]|\\(?:(?:text)?color|[hv]?phantom)\{{[^{{}}]*\}}": "",
     f"[{SUPERSCRIPTS}]+": lambda power: f"^{{{power[0].translate(_LOWERED)}}}",
     r"(?:/?\\mathrm\{ ?\}(?:\^\{\d\})?)+\Z": "",  # what NuminaMath leaves of a unit
     r"(\\\\)|\\[,;: ]|\\q?quad": lambda space: space[1] or " ",
@@ -54,6 +54,7 @@ _RULES: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"\\mathbb ([A-Z])": r"\\mathbb{\1}",
     r"\\bar(?=\{\d+\})": r"\\overline",
     r"(?:\{|\A)([^{}]+)\\choose([^{}]+)(?:\}|\Z)": r"\\binom{\1}{\2}",
+    r"(?:\{|\A)([^{}]+)\\over\b([^{}]+)(?:\}|\Z)": r"\\frac{\1}{\2}",
     r"\\begin\{(cases|aligned)\}((?:\s*\w+ ?&?=[^&,=\\]*(?:\\(?:frac|sqrt)[^&,=\\]*)*(?:\\\\)?)+)\\end\{\1\}": (
         lambda system: system[2].replace("&", "").replace(r"\\", ",")
     ),

@@ -14,10 +14,22 @@ import sys
 from typing import Any
 
 from trl_ext.rewards.maths import algebra
+from trl_ext.rewards.maths.finished import is_as_finished, is_finished
 from trl_ext.rewards.maths.matching import Matcher
 
 _SPARE_MEMORY = 2**29
-_JOBS: dict[str, Any] = {"matches": Matcher(algebra.equivalent).matches, "fingerprint": algebra.fingerprint}
+
+
+def _is_right(gold: str, given: str) -> bool:
+    return algebra.equivalent(gold, given) and is_as_finished(gold, given)
+
+
+def _fingerprint(text: str) -> str:
+    """An unfinished answer has none, since it is graded apart from the finished one."""
+    return algebra.fingerprint(text) if is_finished(text, closed_forms=True) else ""
+
+
+_JOBS: dict[str, Any] = {"matches": Matcher(_is_right).matches, "fingerprint": _fingerprint}
 
 
 def serve() -> None:
