@@ -1,21 +1,29 @@
 """Runs that meet a fault, each in a process of its own. Importing this module warms the process that forks them."""
 
+import builtins
 import gc
+import io
 import itertools
+import logging
 import os
 import resource
 import shutil
 import signal
 import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import cpu_sharding
+import torch
 import transformers.models.llama.modeling_llama  # noqa: F401
-from harness import build
+from harness import build, checksum_reward, problems
 from resume_runs import options_of
 from small_envs import digit_steps
 from transformers import TrainerCallback
 
 import trl_ext.trainer  # noqa: F401
+from trl_ext.cli import main, train  # noqa: F401
 
 digit_steps()
 gc.freeze()  # or each child's first collection would copy every page
@@ -89,3 +97,70 @@ def on_a_full_disk(pipe, model, options, resume, largest_file):
         trainer.train(resume_from_checkpoint=resume)
     except Exception as error:
         pipe.send(f"{type(error).__name__}: {error}")
+
+
+def one_life(pipe, model, method, options, fault=None):
+    """Resumes `out` if it can, and reports each whole step. It ends by a `fault`, or saves its weights in `out`."""
+    if options.keys() & {"fsdp", "deepspeed"}:
+        cpu_sharding.allow()
+
+    class Reporting(TrainerCallback):
+        def on_train_begin(self, args, state, control, **kwargs):
+            pipe.send(state.global_step)
+
+        def on_step_begin(self, args, state, control, **kwargs):
+            if fault == ("alone", state.global_step, [args.process_index]):
+                raise TimeoutError
+            while fault == "signal" and state.global_step == state.max_steps - 1:  # it must not finish first
+                time.sleep(0.01)
+
+        def on_step_end(self, args, state, control, **kwargs):
+            pipe.send(state.global_step)
+
+    def score(ids, flat):
+        if (
+            isinstance(fault, tuple)
+            and trainer.state.global_step == fault[1]
+            and trainer.args.process_index in fault[2]
+        ):
+            if fault[0] == "error":
+                raise TimeoutError
+            if fault[0] == "signal":
+                os.kill(os.getpid(), signal.SIGTERM)
+        return checksum_reward(ids, flat)
+
+    if "eval_steps" in options:
+        options |= {"eval_dataset": problems().take(2), "per_device_eval_batch_size": 4}
+    trainer = build(model, callbacks=[Reporting()], score=score, **options_of(method, **options)).trainer
+    trainer.train(resume_from_checkpoint="auto", resume_with_changes=True)
+    trainer.save_model()
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+
+
+def stuck_in_its_last_save(pipe, model, number):
+    trainer = build(model, **options_of("grpo", save_strategy="no")).trainer
+
+    class Signalling(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            before_each_write(lambda: (pipe.send("saving"), time.sleep(1000)))
+            signal.raise_signal(number)
+
+    trainer.add_callback(Signalling())
+    trainer.train()
+
+
+def command_on_a_full_disk(pipe, words, answer):
+    """The disk has room again once the command has waited, or has asked at a terminal and been given `answer`."""
+
+    def make_room(_):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+        pipe.send(logged.getvalue())
+        return answer
+
+    logging.getLogger("trl_ext").addHandler(logging.StreamHandler(logged := io.StringIO()))
+    sys.stdout = sys.stderr = io.StringIO()
+    sys.stdin = SimpleNamespace(isatty=lambda: answer is not None, close=lambda: None)
+    builtins.input = time.sleep = make_room
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8_000, resource.RLIM_INFINITY))
+    main(words)

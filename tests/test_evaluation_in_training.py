@@ -150,12 +150,11 @@ def test_a_recipe_keeps_the_best_reward_and_each_step_has_its_own_score(tiny, ca
         train_recipe(tiny())
 
 
-def test_a_run_replaces_only_a_model_of_its_own_kind(tiny, caplog):
+def test_a_run_replaces_only_a_model_of_its_own_kind(tiny):
     shutil.copytree(tiny(), "out")
     with pytest.raises(SystemExit, match="holds a whole model, and this run would save an adapter"):
         train_recipe(tiny(), "--use_peft")
-    assert train_recipe(tiny(), "--eval_on_start false") == [(1, 0.75)]
-    assert "The model in out will be replaced" in caplog.text
+    assert train_recipe(tiny(), "--eval_on_start false --overwrite_output_dir") == [(1, 0.75)]
     Path("out/adapter_config.json").touch()
     with pytest.raises(SystemExit, match="holds an adapter"):
         train_recipe(tiny())

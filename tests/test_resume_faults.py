@@ -1,12 +1,11 @@
 """Kills, full disks and damaged files."""
 
-import multiprocessing
 import os
 import random
 import shutil
 import signal
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -15,6 +14,7 @@ import trl
 from harness import build, train
 from methods import OPTIONS
 from peft import LoraConfig
+from resume_forks import PATIENCE, child, folders, forks
 from resume_runs import MID_CYCLE, NO_SAVES, assert_identical, options_of, weights
 from safetensors.torch import load_file, save_file
 from tiny_models import DIGITS
@@ -24,41 +24,6 @@ from trl_ext.trainer.checkpoint_folders import checkpoint_to_resume
 from trl_ext.trainer.state_file import read_state, write_state
 
 STATE = Path("out/checkpoint-1/trl_ext_state.safetensors")
-PATIENCE = 200
-forks = pytest.mark.skipif(os.name != "posix", reason="needs fork and SIGKILL")
-
-
-def _run(name, *args):
-    import resume_children
-
-    getattr(resume_children, name)(*args)
-
-
-@pytest.fixture
-def child(monkeypatch):
-    """`with child(name, *args) as (process, pipe)` runs a function of `resume_children` in a warm process."""
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["resume_children", __name__])
-
-    @contextmanager
-    def start(name, *args):
-        ours, theirs = context.Pipe(duplex=False)
-        process = context.Process(target=_run, args=(name, theirs, *args))
-        process.start()
-        theirs.close()
-        try:
-            assert ours.poll(PATIENCE)
-            yield process, ours
-        finally:
-            process.kill()
-            process.join()
-
-    return start
-
-
-def folders():
-    return sorted(path.name for path in Path("out").iterdir() if path.is_dir())
 
 
 def contents(folder):
@@ -67,7 +32,7 @@ def contents(folder):
 
 @forks
 @pytest.mark.parametrize("method", OPTIONS)
-def test_kills_at_random_moments(tiny, child, method):
+def test_kills_at_random_moments(tiny, method):
     """One run is killed six times: three times after a random delay, and three times inside a save."""
     limit = {"save_total_limit": [1, 1, None][list(OPTIONS).index(method) % 3]}
     unbroken = train(tiny(), **options_of(method, **NO_SAVES))
@@ -94,7 +59,7 @@ def test_kills_at_random_moments(tiny, child, method):
 
 
 @forks
-def test_a_kill_before_any_write_of_a_save(tiny, child):
+def test_a_kill_before_any_write_of_a_save(tiny):
     """The second save removes the first, and the third replaces the second."""
     options = {"max_steps": 2, "save_total_limit": 1, "lr_scheduler_type": "constant"}
     longer = options | {"max_steps": 3}
@@ -117,7 +82,7 @@ def test_a_kill_before_any_write_of_a_save(tiny, child):
 
 
 @forks
-def test_a_cut_save_takes_no_whole_checkpoints_place(tiny, child):
+def test_a_cut_save_takes_no_whole_checkpoints_place(tiny):
     train(tiny(), **options_of("repo", max_steps=2, save_steps=2))
     with child("until_killed", tiny(), "repo", {"max_steps": 3}, True, 8) as (process, _):
         process.join(PATIENCE)
@@ -136,7 +101,7 @@ def test_a_checkpoint_that_the_user_pruned_is_left_alone(tiny):
 
 @forks
 @pytest.mark.parametrize("file", ["README.md", "adapter_model.safetensors", "tokenizer.json", "optimizer.pt"])
-def test_a_full_disk(tiny, child, file):
+def test_a_full_disk(tiny, file):
     """Each of these files is larger than those written before it, and another library writes it."""
     model = tiny(alphabet=DIGITS + "".join(map(chr, range(0x4E00, 0x5200))))
     options = {"max_steps": 3, "save_total_limit": 1, "peft_config": LoraConfig(r=2, target_modules="all-linear")}
@@ -157,7 +122,7 @@ def test_a_full_disk(tiny, child, file):
 
 
 @forks
-def test_a_full_disk_keeps_the_checkpoint_that_was_to_be_replaced(tiny, child):
+def test_a_full_disk_keeps_the_checkpoint_that_was_to_be_replaced(tiny):
     train(tiny(), **options_of("repo", max_steps=2))
     before = contents("out/checkpoint-2")
     with child("on_a_full_disk", tiny(), {}, "out/checkpoint-1", 10_000) as (_, pipe):

@@ -3,12 +3,14 @@
 import argparse
 import atexit
 import gc
+import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 
-from trl_ext.errors import InputError, printable
+from trl_ext.errors import InputError, ServiceDown, printable
 from trl_ext.importing import collector_paused
 
 # Each module's `main(argv)` parses its own flags.
@@ -55,8 +57,25 @@ def main(argv: Sequence[str] | None = None) -> None:
     atexit.register(gc.freeze)  # or Python spends over a second taking torch and transformers apart
     try:
         arguments.run(arguments, unknown)
-    except (InputError, OSError) as error:  # the second: unreadable weights, a full disk
-        sys.exit("\n".join(map(printable, f"trl-ext: error: {error}".split("\n"))))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except (InputError, ServiceDown) as error:
+        sys.exit(_printable_lines(f"trl-ext: error: {error}"))
+    except OSError as error:  # a full disk, unreadable weights, or a timeout in the user's own code
+        _print_traceback(error)
+        sys.exit(_printable_lines(f"trl-ext: error: {str(error) or type(error).__name__}"))
+    except Exception:
+        sys.excepthook = lambda _kind, error, _traceback: _print_traceback(error)
+        raise
+
+
+def _print_traceback(error: BaseException) -> None:
+    print(_printable_lines("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+
+
+def _printable_lines(text: str) -> str:
+    """An error may quote a model's reply or a file, with escape codes in it."""
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def _hand_over(module: str, _: argparse.Namespace, argv: list[str]) -> None:
@@ -73,7 +92,7 @@ def _train(arguments: argparse.Namespace, early_overrides: list[str]) -> None:
     with collector_paused():
         from trl_ext.cli.train import run
 
-    run(recipe, [*early_overrides, *arguments.overrides])
+    run(recipe, [*early_overrides, *arguments.overrides], arguments.recipe)
 
 
 def _buffer(arguments: argparse.Namespace, rest: list[str]) -> None:

@@ -37,6 +37,8 @@ class EngineConfig:
     dynamic_sampling: bool = setting(False, "Drop groups with equal rewards, and refill the batch.")
     max_batches: int = setting(DynamicSampling.max_batches, "The most batches that it samples to fill one.")
     revisit_probability: float = setting(1.0, "Below 1, it skips problems whose groups have had equal rewards.")
+    overwrite_output_dir: bool = setting(False, "Let a new run replace an earlier one's model.")
+    resume_with_changes: bool = setting(False, "Resume with another base model, dataset, reward or optimizer.")
 
     def plugins(self) -> list[Plugin]:
         plugin = DynamicSampling(self.max_batches, self.revisit_probability)

@@ -1,8 +1,10 @@
 """`trl-ext train`."""
 
-import logging
 import os
+import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from transformers import AutoTokenizer, ProgressCallback
 from trl_ext.cli.datasets import load_datasets
 from trl_ext.cli.hardware import warn_of_rounded_updates
 from trl_ext.cli.held_out import held_out_lines
+from trl_ext.cli.output_folder import checkpoint_to_start_from, remove_replaced_checkpoints, save_final_model
 from trl_ext.cli.progress import RewardProgress
 from trl_ext.cli.recipe_file import read_yaml_value
 from trl_ext.cli.settings import Settings, parse_settings
@@ -22,23 +25,36 @@ from trl_ext.errors import InputError
 from trl_ext.evaluation.identity import name_of
 from trl_ext.evaluation.policy import read_chat_template
 from trl_ext.methods.rapo.buffer import DEFAULT_ENCODER, write_buffer
-from trl_ext.models.loading import holds_adapter, holds_whole_model
 from trl_ext.plots import plot
 from trl_ext.tools.crates import CRATES, crate_trajectories
 from trl_ext.trainer import GRPOTrainer
-from trl_ext.trainer.checkpoint_folders import checkpoint_to_resume, is_whole
+from trl_ext.trainer.checkpoint_folders import claimed
+from trl_ext.trainer.processes import on_first_process
+from trl_ext.trainer.secret_settings import mentions_secret
 from trl_ext.trainer.settings import check_model_name
+from trl_ext.trainer.signals import Signals
 
-logger = logging.getLogger("trl_ext")
 
-
-def run(recipe: Mapping[str, Any], overrides: Sequence[str]) -> None:
+def run(recipe: Mapping[str, Any], overrides: Sequence[str], recipe_name: str = "RECIPE") -> None:
     settings = parse_settings(recipe, overrides)
-    wanted = settings.training.resume_from_checkpoint
-    wanted = {"true": True, "false": False}.get(str(wanted).lower(), wanted)
-    checkpoint = checkpoint_to_resume(wanted, settings.training.output_dir)
-    _check_folder(Path(settings.training.output_dir), settings.model.use_peft, resumes=checkpoint is not None)
+    folder = Path(settings.training.output_dir)
+    # Before the slow part, and again under the lock that lasts until the model is saved.
+    with claimed(folder) if on_first_process(folder.exists) else nullcontext():
+        checkpoint_to_start_from(settings)
     trainer = build_trainer(settings)
+    trainer.checkpointing.resume_command = partial(_resume_command, [recipe_name, *overrides], settings.training)
+    with claimed(folder):
+        _train(trainer, settings, on_first_process(partial(checkpoint_to_start_from, settings)))
+
+
+def _resume_command(words: Sequence[str], args: Any, checkpoint: Path) -> str:
+    flag = ["--resume_from_checkpoint", str(checkpoint)]  # the last of a repeated flag counts
+    if args.world_size > 1 or mentions_secret(" ".join(words)):
+        return f"run the same command with this at its end: {shlex.join(flag)}"
+    return f"run: {shlex.join(['trl-ext', 'train', *words, *flag])}"
+
+
+def _train(trainer: GRPOTrainer, settings: Settings, checkpoint: str | None) -> None:
     args, say = trainer.args, trainer.accelerator.print
     precision = "bfloat16" if args.bf16 else "float16" if args.fp16 else "the weights' precision"
     data = settings.data
@@ -48,8 +64,14 @@ def run(recipe: Mapping[str, Any], overrides: Sequence[str]) -> None:
     evaluates = trainer.eval_dataset is not None
     if args.eval_on_start is None:  # inside `train`, since FSDP and DeepSpeed wrap the model for whichever comes first
         args.eval_on_start = evaluates and checkpoint is None
-    trainer.train(resume_from_checkpoint=checkpoint)
-    trainer.save_model()
+    with Signals() as signals:  # one that comes after the last step waits until the model is saved
+        trainer.train(checkpoint, resume_with_changes=settings.engine.resume_with_changes)
+        save_final_model(trainer, signals)
+        if settings.engine.overwrite_output_dir and args.should_save:
+            base_model = settings.model.model_name_or_path
+            remove_replaced_checkpoints(Path(args.output_dir), trainer.checkpointing.run, base_model)
+    if args.push_to_hub:
+        trainer.push_to_hub(commit_message="Model save", revision=args.hub_revision)
     if evaluates:
         step = trainer.state.global_step
         if args.load_best_model_at_end and (best := trainer.state.best_model_checkpoint):
@@ -65,21 +87,6 @@ def run(recipe: Mapping[str, Any], overrides: Sequence[str]) -> None:
         say("The learning curve is", *plot(state, args.output_dir, kinds=["learning"]))
     if not (args.use_vllm and args.vllm_mode == "colocate"):  # vLLM ends the process groups, and fails if they are gone
         trainer.accelerator.end_training()
-
-
-def _check_folder(folder: Path, saves_adapter: bool, resumes: bool) -> None:
-    """What an earlier run left would later be loaded as if it were this run's."""
-    if not resumes and any(map(is_whole, folder.glob("checkpoint-*"))):
-        raise InputError(
-            f"{folder} holds an earlier run's checkpoints. Go on with `--resume_from_checkpoint true`, choose another "
-            "`output_dir`, or delete them."
-        )
-    has_adapter, has_model = holds_adapter(folder), holds_whole_model(folder)
-    if has_model if saves_adapter else has_adapter:
-        old, new = ("a whole model", "an adapter") if saves_adapter else ("an adapter", "a whole model")
-        raise InputError(f"{folder} holds {old}, and this run would save {new} beside it. Choose another `output_dir`.")
-    if (has_adapter or has_model) and not resumes:
-        logger.warning(f"The model in {folder} will be replaced. To keep it, stop now and choose another `output_dir`.")
 
 
 def build_trainer(settings: Settings) -> GRPOTrainer:

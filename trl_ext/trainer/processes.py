@@ -1,10 +1,12 @@
 """What DDP, FSDP and DeepSpeed need beyond transformers' own set-up, and the launches that are refused."""
 
 import os
+from collections.abc import Callable
 from typing import Any, override
 
 import trl
-from accelerate.utils import DistributedType
+from accelerate import PartialState
+from accelerate.utils import DistributedType, gather_object
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from transformers import TrainerCallback
@@ -17,38 +19,64 @@ class DistributedTrainer(trl.GRPOTrainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        check_launch(self)
-        if self.is_fsdp_enabled and self.args.sync_ref_model:
-            self.add_callback(_Reshard(self.ref_model))
+        set_up_processes(self)
 
     @property
     def _is_sharded(self) -> bool:
-        return self.accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
+        return is_sharded(self.accelerator)
 
     @override
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if not self._has_trained:
-            self._undo_evaluation_set_up()
+            undo_evaluation_set_up(self)
         self._has_trained = True
         return super().train(*args, **kwargs)
 
-    def _undo_evaluation_set_up(self) -> None:
-        """`evaluate()` marks the model as prepared. It would then get no DDP wrapper, and each process train alone."""
-        if self.deepspeed is not None:
-            raise InputError(
-                "DeepSpeed cannot train after `evaluate()`, which sets it up for inference. Set `eval_on_start=True` "
-                "in place of that call."
-            )
-        if self.accelerator.num_processes > 1 and not (self.is_fsdp_enabled or self.is_deepspeed_enabled):
-            self.model_wrapped = self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
-            self.model._is_accelerate_prepared = False
-
     @override
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
-        # transformers does this only in `train()`. Without it, `generate` bypasses the root of a model with an adapter.
-        if self.accelerator.is_fsdp2 and "generate" not in vars(self.model):
-            register_fsdp_forward_method(self.model, "generate")
+        let_fsdp_generate(self.model, self.accelerator)
         return super()._generate_single_turn(*args, **kwargs)
+
+
+def set_up_processes(trainer: Any) -> None:
+    check_launch(trainer)
+    if trainer.is_fsdp_enabled and trainer.args.sync_ref_model:
+        trainer.add_callback(_Reshard(trainer.ref_model))
+
+
+def is_sharded(accelerator: Any) -> bool:
+    return accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
+
+
+def undo_evaluation_set_up(trainer: Any) -> None:
+    """`evaluate()` marks the model as prepared. It would then get no DDP wrapper, and each process train alone."""
+    if trainer.deepspeed is not None:
+        raise InputError(
+            "DeepSpeed cannot train after `evaluate()`, which sets it up for inference. Set `eval_on_start=True` "
+            "in place of that call."
+        )
+    if trainer.accelerator.num_processes > 1 and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
+        trainer.model_wrapped = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+        trainer.model._is_accelerate_prepared = False
+
+
+def let_fsdp_generate(model: nn.Module, accelerator: Any) -> None:
+    """transformers does this only in `train()`. Without it, `generate` bypasses the root of a model with an adapter."""
+    if accelerator.is_fsdp2 and "generate" not in vars(model):
+        register_fsdp_forward_method(model, "generate")
+
+
+def on_first_process[T](action: Callable[[], T]) -> T:
+    """Every process gets its result, or its `InputError` or `OSError`, so that none goes on or waits alone."""
+    result: Any = None
+    if PartialState().is_main_process:
+        try:
+            result = action()
+        except (InputError, OSError) as error:
+            result = error
+    if isinstance(result := gather_object([result])[0], Exception):
+        raise result
+    return result
 
 
 def reshard(model: nn.Module) -> None:

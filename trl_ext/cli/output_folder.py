@@ -1,0 +1,94 @@
+"""What `trl-ext train` may write into `output_dir`, and its last save."""
+
+import logging
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import gather_object
+
+from trl_ext.cli.settings import Settings
+from trl_ext.errors import InputError
+from trl_ext.models.loading import holds_adapter, holds_whole_model
+from trl_ext.trainer.checkpoint_folders import (
+    checkpoint_to_resume,
+    explaining_write_errors,
+    read_record,
+    remove,
+    whole_checkpoints,
+)
+from trl_ext.trainer.overriding import overridden
+from trl_ext.trainer.signals import Signals
+
+logger = logging.getLogger("trl_ext")
+
+SECONDS_BETWEEN_TRIES, MOST_TRIES = 5, 120
+
+
+def checkpoint_to_start_from(settings: Settings) -> str | None:
+    """Refuses a folder where this run would replace another's work, or be mixed up with it."""
+    folder, wanted = Path(settings.training.output_dir), settings.training.resume_from_checkpoint
+    wanted = {"true": True, "false": False, "auto": "auto"}.get(str(wanted).lower(), wanted)
+    checkpoint = checkpoint_to_resume(wanted, folder)
+    has_adapter, has_model, saves_adapter = holds_adapter(folder), holds_whole_model(folder), settings.model.use_peft
+    if has_model if saves_adapter else has_adapter:
+        old, new = ("a whole model", "an adapter") if saves_adapter else ("an adapter", "a whole model")
+        raise InputError(f"{folder} holds {old}, and this run would save {new} beside it. Choose another `output_dir`.")
+    is_own = checkpoint is not None and Path(checkpoint).absolute().parent.resolve() == folder.resolve()
+    if is_own or settings.engine.overwrite_output_dir:
+        return checkpoint
+    remedies = "another `output_dir`, or set `overwrite_output_dir` to true to replace"
+    if whole_checkpoints(folder):
+        raise InputError(
+            f"{folder} holds an earlier run's checkpoints. Go on with `--resume_from_checkpoint auto`, choose "
+            f"{remedies} that run's model."
+        )
+    if has_adapter or has_model:
+        raise InputError(f"{folder} holds a model already. Choose {remedies} it.")
+    return checkpoint
+
+
+def remove_replaced_checkpoints(folder: Path, run: int, base_model: str) -> None:
+    """Once their run's model is replaced, `auto` would resume them over this run's."""
+    for checkpoint in whole_checkpoints(folder):
+        if read_record(checkpoint)["run"] != run and checkpoint.resolve() != Path(base_model).resolve():
+            remove(checkpoint)
+
+
+def save_final_model(trainer: Any, signals: Signals) -> None:
+    """The weights are only in memory, so a full disk must not end the program at once."""
+    args, tries = trainer.args, 0
+    while True:
+        failure = None
+        try:
+            with explaining_write_errors(Path(args.output_dir)), overridden(args, push_to_hub=False):
+                trainer.save_model()
+                trainer.save_state()
+        except OSError as error:
+            failure = str(error)
+        outcomes = gather_object([(failure, signals.received)])
+        if not (failure := next(filter(None, (each for each, _ in outcomes)), None)):
+            if signals.received and trainer.is_world_process_zero():
+                logger.warning(f"The run has stopped after its last step. The model is saved in {args.output_dir}.")
+            return
+        tries += 1
+        if tries >= MOST_TRIES or any(received for _, received in outcomes):
+            raise OSError(f"{failure} The trained model is not saved.")
+        if args.world_size == 1 and sys.stdin is not None and sys.stdin.isatty():
+            logger.warning(f"{failure} The trained model is still in memory.")
+            with Signals() as asking:
+                asking.release()
+                answer = input("Free some space and press Enter, or type another folder to save it in: ").strip()
+            if answer and (holds_adapter(folder := Path(answer).expanduser()) or holds_whole_model(folder)):
+                logger.warning(f"{folder} holds a model already.")
+            elif answer:
+                args.output_dir = str(folder)
+            continue
+        if tries == 1 and trainer.is_world_process_zero():
+            logger.warning(
+                f"{failure} The trained model is still in memory, and saving it will be tried again for "
+                f"{SECONDS_BETWEEN_TRIES * MOST_TRIES // 60} minutes. Free some space, or move {args.output_dir} to "
+                "another disk and leave a symbolic link in its place."
+            )
+        time.sleep(SECONDS_BETWEEN_TRIES)
