@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 
-from trl_ext.errors import InputError, ServiceDown, printable
+from trl_ext.errors import InputError, ServiceDown, safe_text
 from trl_ext.importing import collector_paused
 
 # Each module's `main(argv)` parses its own flags.
@@ -60,22 +60,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except (InputError, ServiceDown) as error:
-        sys.exit(_printable_lines(f"trl-ext: error: {error}"))
+        sys.exit(safe_text(f"trl-ext: error: {error}"))
     except OSError as error:  # a full disk, unreadable weights, or a timeout in the user's own code
         _print_traceback(error)
-        sys.exit(_printable_lines(f"trl-ext: error: {str(error) or type(error).__name__}"))
+        sys.exit(safe_text(f"trl-ext: error: {str(error) or type(error).__name__}"))
     except Exception:
         sys.excepthook = lambda _kind, error, _traceback: _print_traceback(error)
         raise
 
 
 def _print_traceback(error: BaseException) -> None:
-    print(_printable_lines("".join(traceback.format_exception(error))), end="", file=sys.stderr)
-
-
-def _printable_lines(text: str) -> str:
-    """An error may quote a model's reply or a file, with escape codes in it."""
-    return "\n".join(map(printable, text.split("\n")))
+    print(safe_text("".join(traceback.format_exception(error))), end="", file=sys.stderr)
 
 
 def _hand_over(module: str, _: argparse.Namespace, argv: list[str]) -> None:

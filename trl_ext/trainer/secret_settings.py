@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable
 from typing import Any, Self
 
+from trl_ext.errors import safe_text
+
 _SECRET_NAME = re.compile(r"(hub_|hf_|\w*auth_|access_)?token|(\w+[_-])?(api[_-]?key|password|secret)|authorization")
-_URL_WITH_PASSWORD = re.compile(r"\w://[^/\s:@]*:[^/\s@]+@")
 
 
 class Secret(str):
@@ -25,7 +26,7 @@ class Secret(str):
 def mentions_secret(text: str) -> bool:
     """For a command line, whose values may be YAML."""
     names = re.findall(r"\w+", text.lower().replace("--", " ").replace("-", "_"))
-    return any(map(_SECRET_NAME.fullmatch, names)) or bool(_URL_WITH_PASSWORD.search(text))
+    return any(map(_SECRET_NAME.fullmatch, names)) or _has_url_credentials(text)
 
 
 def replaced_secrets(args: Any, replace: Callable[[str], Any]) -> dict[str, Any]:
@@ -37,9 +38,11 @@ def replaced_secrets(args: Any, replace: Callable[[str], Any]) -> dict[str, Any]
 def _holds_secret(name: Any, value: Any) -> bool:
     if isinstance(value, dict):
         return any(_holds_secret(*item) for item in value.items())
-    return isinstance(value, str) and bool(
-        _SECRET_NAME.fullmatch(str(name).lower()) or _URL_WITH_PASSWORD.search(value)
-    )
+    return isinstance(value, str) and bool(_SECRET_NAME.fullmatch(str(name).lower()) or _has_url_credentials(value))
+
+
+def _has_url_credentials(text: str) -> bool:
+    return safe_text(text).count("***") > text.count("***")
 
 
 def _replaced(name: Any, value: Any, replace: Callable[[str], Any]) -> Any:
