@@ -155,6 +155,11 @@ def test_latex_that_json_damaged_in_a_gold_names_its_row(gold):
         load_problems("a.jsonl")
 
 
+def test_the_lines_of_a_program_are_no_damaged_latex():
+    program = "def double(numbers):\n\treturn [2 * number for number in numbers]\ni = double([1])"
+    assert load_problems(save([{"question": "Q", "answer": program}]))[0]["answer"] == program
+
+
 def test_a_damaged_gold_in_another_format_is_no_answer():
     Dataset.from_dict({"question": ["P", "Q"], "answer": ["1", "\frac12"]}).to_parquet("a.parquet")
     assert list(load_problems("a.parquet")["answer"]) == ["1", None]

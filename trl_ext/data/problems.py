@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
+from string import ascii_lowercase
 from typing import Any
 
 from trl_ext.data import solutions
@@ -26,6 +27,7 @@ _LOST_COMMAND = re.compile(
     r"|\t(?:imes|ext|extbf|extit|extrm|heta|anh?|au|frac|riangle|ilde)(?![a-z])"
 )
 _LOST_FROM_ANSWER = re.compile(r"\n(?:[eui]|ot|eg|[lg]eq)(?![a-z])|\top?(?![a-z])")  # in prose, `u = x` may open a line
+_LONGEST_FORMULA = 60
 _MMLU = {"question", "subject", "choices", "answer"}
 _SHORTEST_LEAK = 40  # a shorter "solution" may be an answer that the question mentions
 _TEXT_OR_MESSAGES = (*CHATS, "prompt", "target")
@@ -123,7 +125,7 @@ class ProblemReader:
             first = self._numbers.first_index(answers, options, is_index, row.place)
             answers = [answer_letter(each, options, first) for each in answers]
             self._found["multiple choice" if first is None else f"multiple choice, by an index from {first}"] += 1
-        elif not worked:
+        elif not worked or self._named.answer_format:
             answers = [self._numbers.read(each, row, layout.is_published) for each in answers]
         if answers:
             problem["answer"] = answers[0]
@@ -136,10 +138,8 @@ class ProblemReader:
         if options:
             problem["options"] = list(options.values())
         if (is_listed and not worked) or values.get("answer_aliases") is not None:
-            aliases = solutions.read_answers({}, "answer_aliases", values.get("answer_aliases"))
-            problem["answer_aliases"] = list(dict.fromkeys(answers + aliases[0] if answers and aliases else answers))[
-                1:
-            ]
+            aliases, _ = solutions.read_answers({}, "answer_aliases", values.get("answer_aliases")) or ([], False)
+            problem["answer_aliases"] = list(dict.fromkeys(answers and answers + aliases))[1:]
             if problem["answer_aliases"]:
                 self._found["with several acceptable answers"] += 1
         if trace:
@@ -161,7 +161,8 @@ class ProblemReader:
 
     def _has_lost_latex(self, question: str, written: list[str], answers: list[str], place: str) -> bool:
         """Whether the gold has. The user can mend a JSON file; other sources were damaged before they were saved."""
-        lost = _LOST_COMMAND.search(" ".join(written)) or _LOST_FROM_ANSWER.search(" ".join(answers))
+        short = " ".join([answer for answer in answers if len(answer) <= _LONGEST_FORMULA])
+        lost = _LOST_COMMAND.search(" ".join(written)) or _LOST_FROM_ANSWER.search(short)
         if lost and self._source.lower().endswith((".json", ".jsonl")):
             command = json.dumps(lost[0])[1:-1]
             raise InputError(f"has {command} with one backslash, which JSON reads as an escape. Write \\{command}")
@@ -193,7 +194,7 @@ class ProblemReader:
         prompt, replies = split_prompt(value, column in CHATS)
         if not any(message["content"].strip() for message in prompt if message["role"] != "system"):
             raise InputError(f"has no problem in `{column}`: it is empty. Fill it in or remove the row")
-        if any(_SURROGATE.search(message["content"]) for message in prompt):
+        if not (text := "".join([message["content"] for message in prompt])).isascii() and _SURROGATE.search(text):
             raise InputError(f"has half of a Unicode character in `{column}`, as when text is cut short. Remove it")
         if column == "question" and "is_multiple_answer" in values and values.get("context"):  # OlympiadBench
             prompt[-1]["content"] = f"{values['context']}\n\n{prompt[-1]['content']}"
@@ -225,7 +226,8 @@ class ProblemReader:
         self, values: dict[str, Any], worked: str | None, replies: list[Message], answers: list[str], place: str
     ) -> str | None:
         layout = self._layout
-        column = next((name for name in layout.traces if name != layout.answer and cell(values, name)), None)
+        present = layout.traces if self._named.trace else filter(values.get, layout.traces)
+        column = next((name for name in present if name != layout.answer and cell(values, name)), None)
         if column:
             trace = solutions.read_trace(values, column, cell(values, column))
             if trace is None and column in ("generations", "final_trace"):
@@ -248,13 +250,12 @@ class ProblemReader:
         return trace
 
     def _options(self, values: dict[str, Any], answers: list[str]) -> dict[str, str]:
-        answer = "".join(answers).strip().lower()
-        for name in OPTIONS:
-            if options := read_options(values.get(name)):
+        for name in filter(values.get, OPTIONS):
+            if options := read_options(values[name]):
                 return options
-            if isinstance(values.get(name), str) and len(answer) == 1 and answer.isalpha():
+            if isinstance(values[name], str) and is_lettered("".join(answers), ascii_lowercase):
                 raise InputError(f"has its options as one text in `{name}`. Give a JSON list, or columns A, B, C")
         letters = self._layout.letters
-        if self._layout.are_letters_options or (answers and is_lettered(answers[0], letters)):
+        if self._layout.are_letters_options or (letters and answers and is_lettered(answers[0], letters)):
             return read_options({letter: values.get(name) for letter, name in letters.items()})
         return {}

@@ -19,7 +19,7 @@ type Messages = list[dict[str, str]]
 
 def split_prompt(value: Any, is_whole_chat: bool) -> tuple[Messages, list[Message]]:
     """The prompt ends with the user's last question. Whatever follows that may give the answer away."""
-    if not isinstance(value, list | dict):
+    if not isinstance(value, (list, dict)):
         return [{"role": "user", "content": as_text(value)}], []
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         raise InputError("has a problem that is neither text nor a list of messages")

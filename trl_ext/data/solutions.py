@@ -20,6 +20,9 @@ def read_answers(row: Mapping[str, Any], column: str, value: Any) -> tuple[list[
         value = value.get("ground_truth")
         if str(value).startswith(('["', "['")):  # a Parquet column cannot hold both text and lists
             value = unpacked(column, value, may_be_text=False)
+    if isinstance(value, str):
+        is_mark = "question_type" in row and value in ("proof", "notfound")  # NuminaMath 1.5's, for no answer
+        return [value] if value.strip() and not is_mark else [], False
     if isinstance(value, dict):
         filled = [key for key in value if value[key] is not None and key != "answer_start"]
         value = value[filled[0]] if filled in (["target"], ["text"]) else value  # Search-R1, SQuAD
@@ -31,8 +34,6 @@ def read_answers(row: Mapping[str, Any], column: str, value: Any) -> tuple[list[
     if len(values) > 1 and not (is_parts or column.endswith("s") or any(isinstance(each, str) for each in values)):
         return None
     answers = [text for text in map(as_text, values) if text.strip()]
-    if "question_type" in row and answers in (["proof"], ["notfound"]):  # NuminaMath 1.5's marks for no answer
-        return [], False
     if is_parts:
         return [", ".join(answers)] if answers else [], False
     return answers, isinstance(value, list)
@@ -40,7 +41,7 @@ def read_answers(row: Mapping[str, Any], column: str, value: Any) -> tuple[list[
 
 def split_worked_answer(text: str) -> tuple[str, str] | None:
     """A solution whose last line is GSM8K's `#### 18` or `A: 18`, or MetaMath's `The answer is: 18`."""
-    closing = _CLOSING_LINE.search(text)
+    closing = _CLOSING_LINE.search(text, max(text.rstrip().rfind("\n"), 0))
     return (closing[1], _CALCULATOR_NOTE.sub("", text)) if closing else None
 
 
