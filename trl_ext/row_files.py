@@ -124,7 +124,8 @@ def table_rows(batches: Iterable[Any]) -> Iterator[Row]:
 def _row(place: str, values: Any) -> Row:
     if not isinstance(values, dict):
         return Row(place, values, "it is not an object")
-    level, size = [values], 0
+    level: list[Any] = [values]
+    size = 0
     for _ in range(MOST_DEPTH):
         outer, level = level, []
         for each in outer:

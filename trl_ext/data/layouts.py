@@ -129,7 +129,7 @@ def find_layout(first_rows: Rows, named: Columns, source: str) -> Layout:
     problem = checked("prompt_column", named.prompt) if named.prompt else first(PROBLEMS, answer, trace)
     # MBPP's task does not say what to call the function: its tests do.
     template = named.template or ("{text}\n\n{test_list}" if not problem and {"text", "test_list"} <= names else None)
-    parts = [checked("prompt_template", name) for name in template_columns(template)] or [problem]
+    parts = [checked("prompt_template", name) for name in template_columns(template)] or [problem or ""]
     if not (problem := "prompt_template" if template else problem):
         raise InputError(
             f"No column holds the problems of {source}: expected one such as prompt, problem, question, and found "
