@@ -132,7 +132,7 @@ class StepBuffer:
 
     def at_random(self, rng: random.Random, final_steps: bool = True) -> str | None:
         rows = np.flatnonzero(~self._excluded)
-        return self._step(rows[rng.randrange(len(rows))], final_steps) if len(rows) else None
+        return self._step(int(rows[rng.randrange(len(rows))]), final_steps) if len(rows) else None
 
     def exclude(self, questions: Iterable[str]) -> int:
         """Never retrieve these questions' steps. Returns how many steps that is."""
