@@ -77,7 +77,9 @@ def test_samples_follow_the_models_distribution_whatever_its_own_defaults(tiny, 
     model = load_model(tiny(architecture))
     model.generation_config.update(do_sample=True, top_k=2, repetition_penalty=5.0, temperature=0.1)
     model.generation_config.update(typical_p=0.2, epsilon_cutoff=0.2, no_repeat_ngram_size=1, min_new_tokens=1)
+    model.generation_config.update(suppress_tokens=[4, 5, 6, 7, 8, 9], bad_words_ids=[[10]], forced_eos_token_id=1)
     run(model, ROWS[:1], num_samples=3000, batch_size=1000, max_completion_length=1, temperature=1.5, top_k=8)
+    assert model.generation_config.forced_eos_token_id == 1
     tokenizer = make_tokenizer()
     top = model(torch.tensor([tokenizer.encode(ROWS[0]["prompt"])])).logits[0, -1].detach().topk(8)
     expected = Counter()

@@ -12,6 +12,7 @@ from datasets import Dataset
 from harness import build, problems, train
 from small_envs import Digits
 from tiny_models import TEMPLATE
+from unreliable import Flaky
 
 from trl_ext import ExternalTraces, InputError, Replay, evaluate, held_out_states
 from trl_ext.cli import main
@@ -63,7 +64,7 @@ def test_a_format_reward_and_right_traces_do_not_pass_for_right_answers(tiny):
 @pytest.mark.parametrize(
     ("functions", "options", "expected"),
     [
-        ([constant, never], {}, 0),
+        ([constant, never], {}, None),
         ([constant, never], {"pass_reward": "constant"}, 1),
         ([never], {"pass_threshold": 0}, 1),
         ([never], {"pass_threshold": 1e-9}, 0),
@@ -83,6 +84,7 @@ def test_which_reward_decides(tiny, functions, options, expected):
         ({"metric_for_best_model": "eval_avg@2"}, "draws 4 samples"),
         ({"metric_for_best_model": "pass@1", "reward_funcs": [think_format_reward]}, "grades answers"),
         ({"pass_reward": "never", "reward_funcs": [never, never]}, "several functions"),
+        ({"pass_threshold": 0.5, "reward_funcs": [constant, never]}, "has no effect"),
         ({"pass_reward": "rewrd"}, "must be one of: reward"),
     ],
 )
@@ -176,3 +178,30 @@ def test_a_recipe_lets_its_environment_decide(tiny):
 def test_evaluating_first_needs_held_out_problems(tiny):
     with pytest.raises(SystemExit, match="`eval_on_start` is set, but there is nothing"):
         train_recipe(tiny(), "--eval_size 0 --eval_on_start true")
+
+
+def test_two_rewards_of_ones_own_give_no_accuracy(tiny, capsys):
+    train_recipe(tiny(), f"--reward_funcs {__name__}:constant {__name__}:peaks_at_step_2")
+    said = capsys.readouterr().out
+    assert "Held-out reward: 1.5 before, 1.75 after" in said
+    assert "Held-out accuracy" not in said
+    assert "pass@" not in Path("out/trainer_state.json").read_text()
+
+
+def test_replies_with_no_marked_answer_have_no_vote(tiny):
+    metrics = build(tiny(alphabet="abc"), reward_funcs=[constant], eval_dataset=problems()).trainer.evaluate()
+    assert metrics["eval_avg@4"] == 1
+    assert "eval_maj@4" not in metrics
+
+
+@pytest.mark.parametrize("samples", [1, 4])
+def test_failed_episodes_count_alike_in_every_figure(tiny, capsys, monkeypatch, samples):
+    monkeypatch.setattr(Flaky, "failures", failures := [])
+    flags = f"--env unreliable:Flaky --eval_size 8 --num_generations_eval {samples} --eval_on_start false"
+    train_recipe(tiny(), f"{flags} --max_completion_length 8")
+    log = json.loads(Path("out/trainer_state.json").read_text())["log_history"][-1]
+    failed, total = len(failures), 8 * samples
+    assert failed > 0
+    assert log["eval_episodes/success"] == pytest.approx(1 - failed / total) == log["eval_pass@1"]
+    said = capsys.readouterr().out
+    assert f"Held-out success: {1 - failed / total:.1%}\nHeld-out episodes that failed, of {total}: {failed}." in said

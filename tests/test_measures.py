@@ -104,3 +104,17 @@ def test_intervals_cover_the_truth_on_thirty_problems(a, b):
             truth = 1 - math.prod((b + i) / (a + b + i) for i in range(k))
             covered[k] += found[f"pass@{k}"].low <= truth <= found[f"pass@{k}"].high
     assert min(covered.values()) >= 184  # 95%, less two standard errors
+
+
+@given(st.lists(st.lists(st.sampled_from([None, 0.0, 1.0]), min_size=3, max_size=3), min_size=1, max_size=20))
+def test_every_failed_episode_counts_as_wrong_and_has_no_return(groups):
+    found = estimates([tally(group, [each == 1 for each in group], has_failures=None in group) for group in groups])
+    assert found["pass@1"].value == pytest.approx(sum(group.count(1) for group in groups) / (3 * len(groups)))
+    means = [group.count(1) / (3 - group.count(None)) for group in groups if group.count(None) < 3]
+    assert found["reward"].value == pytest.approx(sum(means) / len(means)) if means else "reward" not in found
+
+
+def test_a_vote_is_reported_unless_a_solved_problem_has_no_answers():
+    voted = Tally(2, 2, 1.0, majority=1.0)
+    assert estimates([voted, Tally(2, 0, 0.0)])["maj@2"].value == 0.5
+    assert "maj@2" not in estimates([voted, Tally(2, 1, 0.5)])

@@ -30,8 +30,8 @@ class Tally:
 
     samples: int
     correct: int
-    reward: float
-    """The mean of those that have one."""
+    reward: float | None
+    """The mean of those that have one. `None` if every episode failed."""
     majority: float | None = None
     """The chance that a vote is right, where the samples have answers to vote for."""
 
@@ -43,19 +43,27 @@ def problem_key(row: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(dict(row), sort_keys=True, default=str).encode()).hexdigest()[:20]
 
 
-def reaches(reward: float, threshold: float) -> bool:
-    """Allows for rounding: ten rewards of 0.1 add up to just under 1."""
+def is_correct(reward: float | None, success: bool | None, threshold: float) -> bool:
+    """An environment's `success` decides, if it reports one. Allows for rounding: ten times 0.1 is just under 1."""
+    if reward is None:
+        return False
+    if success is not None:
+        return success
     return reward >= threshold or math.isclose(reward, threshold, rel_tol=1e-6, abs_tol=1e-15)
 
 
 def tally(
-    rewards: Sequence[float | None], correct: Sequence[bool], votes: Sequence[str | None] | None = None
+    rewards: Sequence[float | None],
+    correct: Sequence[bool],
+    votes: Sequence[str | None] | None = None,
+    has_failures: bool = False,
 ) -> Tally | None:
-    """`None` if no sample has a reward. Beside samples that have one, those without count as wrong."""
+    """Samples with no reward count as wrong. `None` if the reward does not apply: none has one, and none failed."""
     scored = [reward for reward in rewards if reward is not None]
-    if not scored:
+    if not (scored or has_failures):
         return None
-    return Tally(len(rewards), sum(correct), fmean(scored), None if votes is None else _majority(votes, correct))
+    majority = None if votes is None else _majority(votes, correct)
+    return Tally(len(rewards), sum(correct), fmean(scored) if scored else None, majority)
 
 
 def _majority(votes: Sequence[str | None], correct: Sequence[bool]) -> float:
@@ -73,21 +81,28 @@ def scores_by_problem(tallies: Sequence[Tally], n: int) -> dict[str, Tensor]:
     samples, correct = torch.tensor([(each.samples, each.correct) for each in tallies]).T
     scores = {f"pass@{k}": column for k, column in enumerate(pass_at_k_curve(samples, correct, n).T, start=1)}
     scores[f"avg@{n}"] = correct.double() / samples
-    if all(each.majority is not None for each in tallies):
-        scores[f"maj@{n}"] = torch.tensor([each.majority for each in tallies], dtype=torch.float64)
-    return scores | {"reward": torch.tensor([each.reward for each in tallies], dtype=torch.float64)}
+    # A problem that no sample solves loses any vote. A solved one with no answers to vote for leaves it unknown.
+    unvoted = [each for each in tallies if each.majority is None]
+    if len(unvoted) < len(tallies) and not any(each.correct for each in unvoted):
+        scores[f"maj@{n}"] = torch.tensor([each.majority or 0 for each in tallies], dtype=torch.float64)
+    rewards = [math.nan if each.reward is None else each.reward for each in tallies]
+    return scores | {"reward": torch.tensor(rewards, dtype=torch.float64)}
 
 
 def estimates(tallies: Sequence[Tally]) -> dict[str, Estimate]:
-    scores = scores_by_problem(tallies, tallies[0].samples)
-    return {name: _mean(each) if name == "reward" else _bounded(each, 0, _Z**2 / 2) for name, each in scores.items()}
+    return _with_intervals(scores_by_problem(tallies, tallies[0].samples), 0, _Z**2 / 2)
 
 
 def paired_differences(first: Sequence[Tally], second: Sequence[Tally]) -> dict[str, Estimate]:
     """The second model less the first, on the same problems in the same order, for the metrics that both have."""
     before, after = (scores_by_problem(tallies, tallies[0].samples) for tallies in (first, second))
-    gains = {name: after[name] - before[name] for name in before if name in after}
-    return {name: _mean(each) if name == "reward" else _bounded(each, -1, 1) for name, each in gains.items()}
+    return _with_intervals({name: after[name] - before[name] for name in before if name in after}, -1, 1)
+
+
+def _with_intervals(scores: dict[str, Tensor], lowest: float, weight: float) -> dict[str, Estimate]:
+    rates = {name: _bounded(each, lowest, weight) for name, each in scores.items() if name != "reward"}
+    rewards = scores["reward"][~scores["reward"].isnan()]
+    return rates | ({"reward": _mean(rewards)} if len(rewards) else {})
 
 
 def _bounded(scores: Tensor, lowest: float, weight: float) -> Estimate:

@@ -50,7 +50,7 @@ def _parse(argv: list[str]) -> Namespace:
     parser.add_argument("--dataset_name", nargs="+", action="extend", help="Benchmarks, Hub names or files.")
     parser.add_argument("--env", help="An environment, as a recipe names it.")
     parser.add_argument("--reward", help="A reward's name or import path; by default the one that suits the dataset.")
-    parser.add_argument("--output_dir", help="Keeps samples and results. Run again, only what is missing is drawn.")
+    parser.add_argument("--output_dir", help="Keeps samples and results. A further run adds only what is missing.")
     parser.add_argument("--compare", nargs="+", default=[], metavar="FOLDER", help="A baseline's results; or two.")
 
     arguments = parser.parse_args(argv)

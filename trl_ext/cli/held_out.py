@@ -22,6 +22,11 @@ def held_out_lines(before: Mapping[str, Any] | None, after: Mapping[str, Any], s
             f"Held-out episodes that failed, of {after['eval_total_episodes']:,}: {', '.join(counts)}. They count as "
             "unsuccessful, and have no return."
         )
+    if unscored := after.get("eval_unscored_samples"):
+        lines.append(
+            f"{unscored:,} held-out samples got no score. They count as wrong, but a problem with no scored sample is "
+            "left out."
+        )
     return lines
 
 

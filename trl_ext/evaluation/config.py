@@ -42,7 +42,7 @@ class EvalConfig(LoopConfig):
     model_revision: str | None = setting(None, "A branch, tag or commit on the Hub.")
     trust_remote_code: bool = setting(False, "Run the model's own code.")
     dtype: str | None = setting(None, "By default bfloat16 where the hardware has it, and float32 elsewhere.")
-    load_in_4bit: bool = setting(False, "Quantise to NF4, as QLoRA did in training.")
+    load_in_4bit: bool = setting(False, "Quantise to NF4. An adapter that records its quantization needs no flag.")
     use_cpu: bool = setting(False, "Even if there is an accelerator.")
     use_vllm: bool = setting(False, "Generate with vLLM.")
     vllm_tensor_parallel_size: int | None = setting(None, "How many GPUs share the model.")

@@ -53,25 +53,32 @@ class Replies:
         ids = [samples[index].token_ids for index in requests]
         texts = policy.tokenizer.batch_decode(ids, skip_special_tokens=True)
 
-        columns = {name: [rows[key][name] for key, _ in wanted] for name in self._problems.rows.column_names}
         thinking = still_thinking(policy.tokenizer, [prompts[key] for key, _ in wanted], ids)
-        arguments = {
-            "prompts": columns.pop("prompt"),
-            "completions": [[{"role": "assistant", "content": text}] if self._is_chat else text for text in texts],
-            "completion_ids": ids,
-        }
-        rewards = self._rewards(columns | thinking | arguments)
         return [
             Record(
                 *wanted[i],
                 completion=texts[i],
-                reward=rewards[i],
+                reward=None,
                 tokens=len(ids[i]),
                 cut_off=ids[i][-1] not in self._stop_ids,
                 still_thinking=thinking["still_thinking"][i] if thinking else None,
+                token_ids=list(ids[i]),
             )
             for i in requests
         ]
+
+    def grade(self, records: Sequence[Record]) -> list[float | None]:
+        rows = {key: self._problems.row(key) for key in {record.problem for record in records}}
+        columns = {name: [rows[r.problem][name] for r in records] for name in self._problems.rows.column_names}
+        if any(record.still_thinking is not None for record in records):
+            columns["still_thinking"] = [record.still_thinking for record in records]
+        texts = [record.completion for record in records]
+        arguments = {
+            "prompts": columns.pop("prompt"),
+            "completions": [[{"role": "assistant", "content": text}] if self._is_chat else text for text in texts],
+            "completion_ids": [record.token_ids for record in records],
+        }
+        return self._rewards(columns | arguments)
 
     def _request(self, prompt: list[int]) -> Request:
         room = (self._policy.context_length or math.inf) - len(prompt)

@@ -1,12 +1,20 @@
-"""Tells one reward function or environment from another, so that their samples are never mixed."""
+"""Tells one reward function or environment from another, so that their samples are never mixed.
 
+An identity is written to files. Settings may hold secrets, so of them it shows only a digest.
+"""
+
+import ast
+import dis
 import hashlib
 import inspect
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from types import CodeType
 from typing import Any
+
+_DIGITS = 12
 
 
 def name_of(function: Any) -> str:
@@ -19,42 +27,99 @@ def name_of(function: Any) -> str:
 
 def identity(source: Any) -> str:
     """A name, and a digest of the code and plain values behind it: two lambdas share a name."""
-    if isinstance(source, str | Mapping | list):  # an environment as a recipe names it
-        return str(source)
-    parts = _parts(source, depth=3)
-    digest = f" {hashlib.sha256(ascii(parts).encode()).hexdigest()[:8]}" if parts else ""
-    return name_of(source) + digest
+    if isinstance(source, str):
+        return source
+    if isinstance(source, Mapping | list):  # an environment as a recipe names it
+        name, parts = str(source.get("name")) if isinstance(source, Mapping) else "mix", _shown(source, depth=3)
+    else:
+        name, parts = name_of(source), _parts(source, depth=3)
+    kind = " with settings" if isinstance(source, Mapping | list | partial) else ""
+    return f"{name}{kind} {hashlib.sha256(ascii(parts).encode()).hexdigest()[:_DIGITS]}" if parts else name
+
+
+def without_settings(stored: str) -> str:
+    """Today's form of a stored identity. trl-ext 0.1.0 spelled an environment's settings out."""
+    if not stored.startswith(("{", "[")):
+        return stored
+    try:
+        return identity(ast.literal_eval(stored))
+    except ValueError, SyntaxError:  # the settings held Python objects
+        return found[1] if (found := re.match(r"\{'name': '([\w.:]+)'", stored)) else "mix"
+
+
+def is_known_by_name_alone(stored: str, current: str, is_old_folder: bool) -> bool:
+    """trl-ext 0.1.0 stored a shorter digest, of bytecode, which another version of Python cannot check. For a method or
+    an object that is called, it stored none."""
+    if found := re.fullmatch(r"(.*) [0-9a-f]{8}", stored):
+        return found[1] == current.partition(" ")[0]
+    return is_old_folder and stored == current.rpartition(" ")[0]
 
 
 def _parts(value: Any, depth: int) -> list[Any]:
     if isinstance(value, partial):
         return [_shown(each, depth) for each in (value.func, value.args, value.keywords)]
+    if callable(value) and not inspect.isfunction(value):  # a method, or an object that is called
+        value = value.__func__ if inspect.ismethod(value) else type(value).__call__
     if not inspect.isfunction(value):
         return []
     enclosed = inspect.getclosurevars(value).nonlocals
-    if str(value.__module__).startswith("trl_ext."):  # whose code may change with an upgrade
+    if str(value.__module__).startswith(("trl_ext.", "trl.", "torch.")):  # whose code may change with an upgrade
         return [_shown(each, depth) for each in enclosed.values()]
-    used = {name: value.__globals__[name] for name in _names(value.__code__) & value.__globals__.keys()}
-    # Containers that can change are likelier to be caches and logs than settings.
-    variables = sorted((k, v) for k, v in {**used, **enclosed}.items() if not isinstance(v, list | dict | set))
-    return [_shown(each, depth) for each in (value.__code__, value.__defaults__, value.__kwdefaults__, variables)]
+    # What the function assigns to, and containers that can change, are likelier counters and caches than settings.
+    used = _variables(value.__code__, "LOAD_GLOBAL") & value.__globals__.keys()
+    assigned = _variables(value.__code__, "STORE_GLOBAL", "STORE_DEREF")
+    variables = {name: value.__globals__[name] for name in used} | dict(enclosed)
+    settings = {k: v for k, v in variables.items() if k not in assigned and not isinstance(v, list | dict | set)}
+    return [_shown(each, depth) for each in (value.__code__, value.__defaults__, value.__kwdefaults__, settings)]
 
 
-def _names(code: CodeType) -> set[str]:
-    """A comprehension or an inner function has code of its own."""
-    return set(code.co_names).union(*(_names(each) for each in code.co_consts if isinstance(each, CodeType)))
+def _variables(code: CodeType, *operations: str) -> set[str]:
+    """An inner function has code of its own."""
+    inner = (_variables(each, *operations) for each in code.co_consts if isinstance(each, CodeType))
+    return {each.argval for each in dis.get_instructions(code) if each.opname in operations}.union(*inner)
 
 
 def _shown(value: Any, depth: int) -> Any:
     if isinstance(value, str | int | float | None):
         return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if isinstance(value, CodeType):
-        return [value.co_code, value.co_names, _shown(value.co_consts, depth)]
+        tree = _syntax_tree(value)
+        return [value.co_code, value.co_names, _shown(value.co_consts, depth)] if tree is None else list(_outline(tree))
     if isinstance(value, re.Pattern):
         return [value.pattern, value.flags]
-    if isinstance(value, frozenset):  # whose order differs between processes
-        return sorted(ascii(_shown(each, depth)) for each in value)
-    if isinstance(value, list | tuple | dict):
-        items = value.items() if isinstance(value, dict) else value
-        return [_shown(each, depth) for each in items]
+    if isinstance(value, frozenset | Mapping):  # whose order means nothing
+        return sorted(ascii(_shown(each, depth)) for each in (value.items() if isinstance(value, Mapping) else value))
+    if isinstance(value, list | tuple):
+        return [_shown(each, depth) for each in value]
     return [name_of(value), _parts(value, depth - 1) if depth else None]
+
+
+def _syntax_tree(code: CodeType) -> ast.AST | None:
+    """Unlike bytecode, it stays the same from one version of Python to the next. `None` if there is no source."""
+    try:
+        module = ast.parse("".join(inspect.findsource(code)[0]))
+    except OSError, SyntaxError:
+        return None
+    starts = [(line, column) for line, _, column, end in code.co_positions() if line and end]
+
+    def defines_it(node: ast.AST) -> bool:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            return (node.name, [*node.decorator_list, node][0].lineno) == (code.co_name, code.co_firstlineno)
+        if not isinstance(node, ast.Lambda) or ("<lambda>", node.lineno) != (code.co_name, code.co_firstlineno):
+            return False
+        first, last = (node.body.lineno, node.body.col_offset), (node.end_lineno, node.end_col_offset)
+        return all(first <= start < last for start in starts)  # a line may hold several
+
+    return next(filter(defines_it, reversed(list(ast.walk(module)))), None)
+
+
+def _outline(tree: ast.AST) -> Iterator[Any]:
+    """Leaves out empty fields, since each version of Python adds some."""
+    for node in ast.walk(tree):
+        yield type(node).__name__
+        for name, value in sorted(ast.iter_fields(node)):
+            if value is not None and value != []:
+                items = value if isinstance(value, list) else [value]
+                yield name, [... if isinstance(each, ast.AST) else each for each in items]

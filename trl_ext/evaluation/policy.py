@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from transformers import BitsAndBytesConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from trl_ext.engine.support import context_length, has_fast_bfloat16
 from trl_ext.errors import InputError
@@ -101,6 +103,15 @@ class Policy:
             digest.update(part)
         return digest.hexdigest()[:20]
 
+    def settings_digest(self) -> str:
+        """Of what changes a model's replies although its weights stay the same."""
+        declared = self.source.generation_config.eos_token_id
+        stops = {self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])} - {None}
+        rope = getattr(self.source.config.get_text_config(), "rope_parameters", None)
+        is_quantized = isinstance(self.source, SavedModel) and bool(self.source.base_changes.quantization_config)
+        settings = json.dumps([sorted(stops), len(self.tokenizer), rope, is_quantized], sort_keys=True)
+        return hashlib.sha256(settings.encode()).hexdigest()[:20]
+
     def _parts(self) -> Iterator[bytes]:
         model = self.source
         if not isinstance(model, SavedModel):
@@ -110,6 +121,10 @@ class Policy:
                 spread = weight.detach().flatten()[:: weight.numel() // _PROBES + 1]
                 yield spread.to("cpu", torch.float32).numpy().tobytes()
             return
+        text_only = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model.config.model_type)
+        is_wrapped = model.adapter and any("language_model." in key for key in model.adapter_shapes)
+        if is_wrapped and text_only not in (model.config.architectures or ()):
+            yield b"applied"  # trl-ext 0.1.0 left such an adapter out, so the samples that it saved are the base's
         for name in dict.fromkeys([model.name, model.base]):
             if not os.path.isdir(name):
                 file = model.find("config.json" if name == model.base else "adapter_config.json", name)

@@ -8,7 +8,10 @@ from typing import Any, Self
 
 from trl_ext.errors import InputError, printable
 from trl_ext.evaluation.folder import HEADER, RESULTS, file_for, read_stored, write_whole
+from trl_ext.evaluation.identity import without_settings
 from trl_ext.measures import Estimate, Tally, paired_differences
+
+_OF_THE_MODEL = ("weights", "model_settings")
 
 
 @dataclass
@@ -68,12 +71,13 @@ class Evaluation:
         try:
             for name, facts in stored["datasets"].items():
                 metrics = {metric: Estimate(**each) for metric, each in facts.pop("metrics").items()}
+                facts["grader"] = without_settings(facts["grader"])
                 with file_for(folder, "problems", name).open("rb") as file:
                     rows = (json.loads(line) for line in file if line.strip())
                     tallies = {row["problem"]: Tally(**row["tally"]) for row in rows if row["tally"]}
                 datasets[name] = Scores(metrics, facts, tallies)
             return cls(stored["model"], stored["settings"], datasets)
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"The results in {folder} are damaged ({error!r}). Run that evaluation again.") from error
 
 
@@ -105,13 +109,15 @@ def compare(first: Evaluation | str | os.PathLike[str], second: Evaluation | str
             metrics = paired_differences(*([scores.tallies[key] for key in shared] for scores in (before, after)))
             facts = {"problems": len(shared), "unpaired_problems": len(before.tallies.keys() ^ after.tallies)}
             facts["num_samples"] = min(before.facts["num_samples"], after.facts["num_samples"])
+            for fact in ("unscored_samples", "failed_episodes"):  # an outage would pass for a worse model
+                facts[fact] = before.facts.get(fact, 0) + after.facts.get(fact, 0)
             datasets[name] = Scores(metrics, facts)
             for fact in ("grader", "pass_threshold", "num_samples"):
                 settings[f"{fact} of {name}"] = before.facts[fact], after.facts[fact]
     if not datasets:
         raise InputError(f"The evaluations of {a.model} and {b.model} share no problem, so they cannot be paired.")
     settings["datasets"] = (None, None) if len(datasets) == len(a.datasets) == len(b.datasets) else _names(a, b)
-    differing = {name: pair for name, pair in settings.items() if pair[0] != pair[1] and name != "weights"}
+    differing = {name: pair for name, pair in settings.items() if pair[0] != pair[1] and name not in _OF_THE_MODEL}
     return Comparison(f"{b.model}, less {a.model}", differing, datasets)
 
 
@@ -132,6 +138,7 @@ def _describe(facts: dict[str, Any]) -> str:
         "repeated_rows": "{:,} rows repeat a problem",
         "unscored_problems": "{:,} more problems could not be scored and are left out",
         "unscored_samples": "{:,} unscored samples count as wrong",
+        "failed_episodes": "{:,} episodes failed and count as wrong until a further run plays them again",
         "unpaired_problems": "{:,} that only one model has are left out",
         "cut_off": "{:.1%} of the samples were cut off by the length limit",
     }

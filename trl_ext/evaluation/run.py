@@ -1,7 +1,7 @@
 """`evaluate`."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import fields, replace
 from itertools import batched
@@ -17,8 +17,8 @@ from trl_ext.episodes.seeds import drawn_seed
 from trl_ext.errors import InputError, printable, suggest
 from trl_ext.evaluation.config import EvalConfig
 from trl_ext.evaluation.drawing import Episodes, Replies
-from trl_ext.evaluation.folder import RESULTS, SampleFile, claimed, file_for
-from trl_ext.evaluation.identity import identity
+from trl_ext.evaluation.folder import RESULTS, Record, SampleFile, claimed, file_for
+from trl_ext.evaluation.identity import identity, name_of
 from trl_ext.evaluation.policy import Policy
 from trl_ext.evaluation.problems import ProblemSet, problem_sets
 from trl_ext.evaluation.results import Evaluation
@@ -46,7 +46,8 @@ def evaluate(
         env: A function that returns a fresh environment, or one as a recipe names it. `dataset` is then optional.
         reward: A reward function or its name. By default, the one that suits each dataset.
         tokenizer: In place of the model's own.
-        output_dir: Keeps every sample and the results. Called again with it, `evaluate` draws only what is missing.
+        output_dir: Keeps every sample and the results. Called again with it, `evaluate` draws or grades only the
+            samples that have no score.
     """
     known = [f.name for f in fields(EvalConfig)]
     for name in settings.keys() - known:
@@ -58,7 +59,7 @@ def evaluate(
     policy = Policy(model, tokenizer, config)
     drawers = [Replies(policy, each) if factory is None else Episodes(policy, each, factory) for each in sets]
     graders = {each.name: identity(each.reward or env) for each in sets}
-    fixed = {"weights": policy.fingerprint(), **config.of_samples()}
+    fixed = {"weights": policy.fingerprint(), "model_settings": policy.settings_digest(), **config.of_samples()}
 
     with ExitStack() as stack:
         speaker = stack.enter_context(closing(VLLMSpeaker(policy) if config.use_vllm else TorchSpeaker(policy)))
@@ -71,20 +72,44 @@ def evaluate(
                 saved.datasets = earlier.datasets
         for problems, drawer in zip(sets, drawers, strict=True):
             samples = SampleFile(file_for(folder, "samples", problems.name))
-            _draw_missing(problems, samples, drawer, speaker, config)
+            _score_missing(problems, samples, drawer, speaker, config)
             saved.datasets[problems.name] = summarise(problems, samples, config, graders[problems.name], folder)
             saved.save(folder / RESULTS)
     return replace(saved, datasets={name: saved.datasets[name] for name in graders})
 
 
-def _draw_missing(
+def _score_missing(
     problems: ProblemSet, samples: SampleFile, drawer: Replies | Episodes, speaker: Speaker, config: EvalConfig
 ) -> None:
     n, total = config.num_samples, len(problems.places) * config.num_samples
-    done = sum(samples.has(key, sample) for key in problems.places for sample in range(n))
-    missing = ((key, sample) for key in problems.places for sample in range(n) if not samples.has(key, sample))
-    with tqdm(desc=printable(problems.name), total=total, initial=done, disable=config.disable_tqdm) as bar:
-        for wanted in batched(missing, config.batch_size or speaker.batch_size, strict=False):
-            # By its first sample, so that a later call never draws with the same random numbers again.
-            samples.add(drawer.draw(speaker, wanted, drawn_seed(f"samples {wanted[0]}", config.seed)))
-            bar.update(len(wanted))
+    missing = [(key, sample) for key in problems.places for sample in range(n) if not samples.is_scored(key, sample)]
+    with tqdm(
+        desc=printable(problems.name), total=total, initial=total - len(missing), disable=config.disable_tqdm
+    ) as bar:
+        for batch in batched(missing, config.batch_size or speaker.batch_size, strict=False):
+            unscored = list(samples.read(batch))
+            records = {(each.problem, each.sample): each for each in unscored if each.token_ids}
+            if wanted := [each for each in batch if each not in records]:
+                # No two calls share random numbers, or a sample drawn again could be a copy of one that was kept.
+                seed = drawn_seed(f"samples {wanted if unscored else wanted[0]}", config.seed)
+                records.update(zip(wanted, drawer.draw(speaker, wanted, seed), strict=True))
+            _grade_and_save([records[each] for each in batch], drawer, samples, problems)
+            bar.update(len(batch))
+    samples.drop_replaced_lines()
+
+
+def _grade_and_save(
+    records: Sequence[Record], drawer: Replies | Episodes, samples: SampleFile, problems: ProblemSet
+) -> None:
+    try:
+        if isinstance(drawer, Replies):
+            rewards = drawer.grade(records)
+            records = [replace(record, reward=reward) for record, reward in zip(records, rewards, strict=True)]
+    except Exception as error:
+        error.add_note(
+            f"The reward function `{name_of(problems.reward)}` failed on {printable(problems.name)}. With an "
+            "`output_dir`, the samples are kept, and the next run grades them."
+        )
+        raise
+    finally:
+        samples.add(records)

@@ -19,17 +19,12 @@ from trl_ext.engine.support import keep_4bit_layout, packing_obstacle
 from trl_ext.episodes.loop import Speak
 from trl_ext.errors import InputError
 from trl_ext.evaluation.policy import Policy
+from trl_ext.models.generation_defaults import without_generation_defaults
 from trl_ext.models.vllm_support import vllm_obstacle
 
 logger = logging.getLogger("trl_ext")
 
 _VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-# Each overrides a model's own default, such as Qwen's repetition penalty.
-_PLAIN_SAMPLING: dict[str, Any] = {
-    **dict.fromkeys(("repetition_penalty", "typical_p"), 1.0),
-    **dict.fromkeys(("num_beams", "num_return_sequences"), 1),
-    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size", "min_length", "min_new_tokens"), 0),
-}
 
 
 class TorchSpeaker:
@@ -41,7 +36,7 @@ class TorchSpeaker:
         self._policy, config = policy, policy.config
         is_greedy = config.temperature == 0
         filters = {"temperature": config.temperature, "top_p": config.top_p, "top_k": config.top_k}
-        self._generation = _PLAIN_SAMPLING | {"do_sample": not is_greedy}
+        self._generation: dict[str, Any] = {"do_sample": not is_greedy}
         self._generation |= filters | {"min_p": config.min_p} if not is_greedy else {}
         settings = GenerationConfig(**self._generation)
         self._sampler = Sampler(greedy=True) if is_greedy else Sampler.from_config(settings, config.temperature)
@@ -94,7 +89,7 @@ class TorchSpeaker:
             "input_ids": [[0] * (width - len(ids)) + ids for ids in contexts],
             "attention_mask": [[0] * (width - len(ids)) + [1] * len(ids) for ids in contexts],
         }
-        with without_dropout(self._model):
+        with without_dropout(self._model), without_generation_defaults(self._model):
             self._model.generate(
                 **{name: torch.tensor(values, device=self.device) for name, values in inputs.items()},
                 **self._generation,

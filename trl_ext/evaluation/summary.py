@@ -11,7 +11,7 @@ from trl_ext.evaluation.config import EvalConfig
 from trl_ext.evaluation.folder import Record, SampleFile, file_for, write_whole
 from trl_ext.evaluation.problems import ProblemSet
 from trl_ext.evaluation.results import Scores
-from trl_ext.measures import Tally, estimates, reaches, tally
+from trl_ext.measures import Tally, estimates, is_correct, tally
 from trl_ext.rewards import vote_labels
 
 
@@ -22,26 +22,24 @@ def summarise(problems: ProblemSet, samples: SampleFile, config: EvalConfig, gra
     played = samples.by_problem(keys if problems.reward is None else (), n)
     reporting = {record.env for records in played for record in records if record.success is not None}
 
-    def is_correct(record: Record) -> bool:
-        if record.reward is None:
-            return False
-        return bool(record.success) if record.env in reporting else reaches(record.reward, threshold)
-
     tallies: dict[str, Tally] = {}
     totals: Counter[str] = Counter()
 
     def line(key: str, records: list[Record]) -> str:
         row, rewards = problems.row(key), [record.reward for record in records]
-        found = tally(rewards, list(map(is_correct, records)), _votes(problems, row, records))
+        correct = [is_correct(r.reward, bool(r.success) if r.env in reporting else None, threshold) for r in records]
+        failed = sum(record.failure is not None for record in records)
+        found = tally(rewards, correct, _votes(problems, row, records), has_failures=failed > 0)
         if found is not None:
             tallies[key] = found
-            totals.update(unscored=rewards.count(None), cut_off=sum(record.cut_off for record in records))
+            totals.update(failed=failed, unscored=rewards.count(None) - failed)
+            totals.update(cut_off=sum(record.cut_off for record in records))
             totals.update(tokens=sum(record.tokens for record in records))
         shown = {name: row[name] for name in ("prompt", "answer", "seed") if name in row}
         return json.dumps({"problem": key, "rows": keys[key], **shown, "tally": found and asdict(found)}, default=str)
 
     write_whole(file_for(folder, "problems", problems.name), map(line, keys, samples.by_problem(keys, n), strict=True))
-    if not tallies:
+    if all(each.reward is None for each in tallies.values()):
         raise InputError(
             f"`{grader}` scored no sample of {problems.name}. Check its answers, or choose another reward."
         )
@@ -53,6 +51,7 @@ def summarise(problems: ProblemSet, samples: SampleFile, config: EvalConfig, gra
         "repeated_rows": sum(map(len, keys.values())) - len(keys),
         "unscored_problems": len(keys) - len(tallies),
         "unscored_samples": totals["unscored"],
+        "failed_episodes": totals["failed"],
         "cut_off": totals["cut_off"] / (n * len(tallies)),
         "mean_tokens": totals["tokens"] / (n * len(tallies)),
     }
