@@ -157,7 +157,7 @@ class ProblemReader:
             if (name := plain_name(column)) not in options and may_belong(name, row.get(column), question):
                 hint = ask_for_prompt(name, layout.problem)
                 raise InputError(f"has text in `{name}` that may belong to the problem in `{layout.problem}`. {hint}")
-        return {name: value for column, value in row.items() if (name := self._kept[column])}
+        return {kept: value for column, value in row.items() if (kept := self._kept[column])}
 
     def _has_lost_latex(self, question: str, written: list[str], answers: list[str], place: str) -> bool:
         """Whether the gold has. The user can mend a JSON file; other sources were damaged before they were saved."""
