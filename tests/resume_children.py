@@ -22,7 +22,7 @@ from resume_runs import options_of
 from small_envs import digit_steps
 from transformers import TrainerCallback
 
-import trl_ext.trainer  # noqa: F401
+import trl_ext.trainer
 from trl_ext.cli import main, train  # noqa: F401
 
 digit_steps()
@@ -103,6 +103,8 @@ def one_life(pipe, model, method, options, fault=None):
     """Resumes `out` if it can, and reports each whole step. It ends by a `fault`, or saves its weights in `out`."""
     if options.keys() & {"fsdp", "deepspeed"}:
         cpu_sharding.allow()
+    if options.pop("large_plugins", False):
+        trl_ext.trainer.rescue.MOST_BYTES_COPIED_BY_EACH = 0
 
     class Reporting(TrainerCallback):
         def on_train_begin(self, args, state, control, **kwargs):

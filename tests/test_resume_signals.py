@@ -172,13 +172,13 @@ def test_a_second_signal_ends_the_save(tiny):
         assert process.exitcode == -signal.SIGTERM
 
 
-def live(count, model, method, options, fault=None, meanwhile=lambda processes: None, **more):
+def live(count, model, method, options, fault=None, meanwhile=lambda job, steps: None, **more):
     """Returns the processes' statuses, and the steps that the first reported."""
     if count > 1:
         options = options | {"per_device_train_batch_size": 2}
     with children(count, "one_life", model, method, options, fault, **more) as job:
         steps = [job[0][1].recv()]
-        meanwhile([process for process, _ in job])
+        meanwhile(job, steps)
         for process, _ in job:
             process.join(PATIENCE)
         with suppress(EOFError):
@@ -196,21 +196,28 @@ def assert_survives_sigterm(count, model, method, kills):
     options = {"save_steps": 3, "save_total_limit": 1, "max_steps": 12}
     options |= {} if method in ("starpo", "rapo") else {"eval_strategy": "steps", "eval_steps": 2}
     rng, times, saved = random.Random(f"{method} {count}"), [], 0
-    unbroken = final_weights(count, model, method, options, meanwhile=lambda _: times.append(time.monotonic()))
-    seconds = time.monotonic() - times[0]
 
-    def kill(processes):
-        time.sleep(rng.uniform(0, 1.2 * seconds / kills))
-        for process in rng.sample(processes, rng.randint(1, count)):
+    def clock(job, steps):
+        while steps[-1] < 12:
+            steps.append(job[0][1].recv())
+            times.append(time.monotonic())
+
+    unbroken = final_weights(count, model, method, options, meanwhile=clock)
+
+    def kill(job, steps):
+        if steps[-1] < 11:  # a process's first step is slow, and would take most of the kills
+            steps.append(job[0][1].recv())
+        time.sleep(rng.uniform(0, 3) * (times[-1] - times[0]) / 11)
+        for process, _ in rng.sample(job, rng.randint(1, count)):
             os.kill(process.pid, signal.SIGTERM)
 
     for _ in range(kills):
         codes, steps = live(count, model, method, options, "signal", kill)
         assert steps[0] >= saved
         assert all(codes)
-        assert TERMINATED in codes or (count > 1 and -signal.SIGTERM in codes)  # one may still have been starting
+        assert TERMINATED in codes
         saved = steps[-1] - (count > 1)  # the first process can be a step ahead of the one that saves
-        print(method, count, codes, steps, folders())
+        print(method, count, codes, steps, folders())  # shown by `-rP`
     assert_identical(final_weights(count, model, method, options), unbroken)
 
 
@@ -251,6 +258,15 @@ def test_a_signal_to_one_of_two_processes_and_then_an_error(tiny, sharding, fail
     assert live(2, tiny(), "repo", options, ("error", 3, failing), **job) == ([1, 1], [1, 2, 3])
     assert folders() == ["checkpoint-1", "checkpoint-3"]
     assert_identical(final_weights(2, tiny(), "repo", options, **job), unbroken)
+
+
+@pytest.mark.slow
+def test_a_large_critic_is_copied_by_one_process_and_saved_by_both(tiny):
+    options = NO_SAVES | {"large_plugins": True, "gradient_accumulation_steps": 2, "num_iterations": 1, "max_steps": 3}
+    unbroken = final_weights(2, tiny(), "starpo", options)
+    assert live(2, tiny(), "starpo", options, ("signal", 1, [1])) == ([TERMINATED] * 2, [0, 1])
+    assert folders() == ["checkpoint-1", "episodes"]
+    assert_identical(final_weights(2, tiny(), "starpo", options), unbroken)
 
 
 @pytest.mark.slow

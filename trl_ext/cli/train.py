@@ -35,7 +35,7 @@ from trl_ext.trainer.settings import check_model_name
 from trl_ext.trainer.signals import Signals
 
 
-def run(recipe: Mapping[str, Any], overrides: Sequence[str], recipe_name: str = "RECIPE") -> None:
+def run(recipe: Mapping[str, Any], overrides: Sequence[str], recipe_name: str) -> None:
     settings = parse_settings(recipe, overrides)
     folder = Path(settings.training.output_dir)
     # Before the slow part, and again under the lock that lasts until the model is saved.
