@@ -115,6 +115,7 @@ def one_life(pipe, model, method, options, fault=None):
                 raise TimeoutError
             while fault == "signal" and state.global_step == state.max_steps - 1:  # it must not finish first
                 time.sleep(0.01)
+                trainer.accelerator.wait_for_everyone()  # as a step would, so it notices a peer's end
 
         def on_step_end(self, args, state, control, **kwargs):
             pipe.send(state.global_step)
