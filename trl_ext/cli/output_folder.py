@@ -29,7 +29,8 @@ SECONDS_BETWEEN_TRIES, MOST_TRIES = 5, 120
 def checkpoint_to_start_from(settings: Settings) -> str | None:
     """Refuses a folder where this run would replace another's work, or be mixed up with it."""
     folder, wanted = Path(settings.training.output_dir), settings.training.resume_from_checkpoint
-    wanted = {"true": True, "false": False, "auto": "auto"}.get(str(wanted).lower(), wanted)
+    words: dict[str, Any] = {"true": True, "false": False, "auto": "auto"}
+    wanted = words.get(str(wanted).lower(), wanted)
     checkpoint = checkpoint_to_resume(wanted, folder)
     has_adapter, has_model, saves_adapter = holds_adapter(folder), holds_whole_model(folder), settings.model.use_peft
     if has_model if saves_adapter else has_adapter:

@@ -50,7 +50,7 @@ def checkpoint_to_resume(wanted: str | Path | bool | None, output_dir: str | Pat
     if not wanted:
         return None
     if wanted not in (True, "auto"):
-        if is_whole(Path(wanted)):  # type: ignore[arg-type]
+        if is_whole(Path(wanted)):
             return str(wanted)
     elif records := list(map(read_record, whole_checkpoints(Path(output_dir)))):
         return str(whole_checkpoints(Path(output_dir), max(records, key=lambda record: record["attempt"])["run"])[-1])

@@ -30,7 +30,7 @@ class RunState:
     collapse_watch: dict[str, Any] | None
     entropy_control: tuple[float, float] | None
 
-    def encode(self) -> tuple[dict[str, Any], dict[str, Mapping[str, Tensor]]]:
+    def encode(self) -> tuple[dict[str, Any], dict[str, Any]]:
         values, sections = {name: value for name, value in vars(self).items() if value is not None}, {}
         if self.cycle is not None:
             values["cycle"], sections["cycle"] = self.cycle.encode()
