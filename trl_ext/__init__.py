@@ -3,12 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from trl_ext.importing import collector_paused
-
 if TYPE_CHECKING:
-    from trl_ext.episodes.config import EpisodeConfig as EpisodeConfig
-    from trl_ext.episodes.seeds import held_out_states as held_out_states
-    from trl_ext.episodes.seeds import training_states as training_states
+    from trl_ext.collect.episode_config import EpisodeConfig as EpisodeConfig
+    from trl_ext.collect.seeds import held_out_states as held_out_states
+    from trl_ext.collect.seeds import training_states as training_states
     from trl_ext.errors import InputError as InputError
     from trl_ext.errors import ServiceDown as ServiceDown
     from trl_ext.evaluation.config import EvalConfig as EvalConfig
@@ -44,8 +42,8 @@ if TYPE_CHECKING:
 
 # Importing torch and TRL takes seconds, so each name loads on first use.
 _NAMES_BY_MODULE = {
-    "episodes.config": ["EpisodeConfig"],
-    "episodes.seeds": ["held_out_states", "training_states"],
+    "collect.episode_config": ["EpisodeConfig"],
+    "collect.seeds": ["held_out_states", "training_states"],
     "errors": ["InputError", "ServiceDown"],
     "evaluation.config": ["EvalConfig"],
     "evaluation.results": ["compare"],
@@ -75,7 +73,6 @@ _NAMES_BY_MODULE = {
 __all__ = [name for names in _NAMES_BY_MODULE.values() for name in names]
 
 
-@collector_paused()
 def __getattr__(name: str) -> Any:
     if name in ("data", "envs", "functional", "plots", "rewards", "tools"):
         return import_module(f"{__name__}.{name}")

@@ -71,3 +71,7 @@ def require_flag(setting: str, value: bool) -> None:
 
 class ServiceDown(_SafeMessage, ConnectionError):
     """From a tool or an environment that cannot work at all. Unlike other failures, it stops the run at once."""
+
+
+class RewardError(RuntimeError):
+    """A reward function raised. Its own error is the cause."""

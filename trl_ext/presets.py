@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import trl
 
-from trl_ext.episodes.config import EpisodeConfig
+from trl_ext.collect.episode_config import EpisodeConfig
 from trl_ext.errors import InputError, require_choice, require_count
 from trl_ext.fields import setting
 from trl_ext.methods.ei import ExpectedImprovement

@@ -1,8 +1,6 @@
 """The `trl-ext` command. Heavy imports wait until a subcommand runs."""
 
 import argparse
-import atexit
-import gc
 import signal
 import sys
 import traceback
@@ -11,7 +9,6 @@ from functools import partial
 from importlib import import_module
 
 from trl_ext.errors import InputError, ServiceDown, safe_text
-from trl_ext.importing import collector_paused
 
 # Each module's `main(argv)` parses its own flags.
 _COMMANDS = {
@@ -54,7 +51,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         commands.add_parser(name, help=summary, add_help=False).set_defaults(run=partial(_hand_over, module))
 
     arguments, unknown = parser.parse_known_args(argv)
-    atexit.register(gc.freeze)  # or Python spends over a second taking torch and transformers apart
     try:
         arguments.run(arguments, unknown)
     except KeyboardInterrupt:
@@ -74,8 +70,7 @@ def _print_traceback(error: BaseException) -> None:
 
 
 def _hand_over(module: str, _: argparse.Namespace, argv: list[str]) -> None:
-    with collector_paused():
-        command = import_module(f"{__name__}.{module}")
+    command = import_module(f"{__name__}.{module}")
     command.main(argv)
 
 
@@ -84,14 +79,12 @@ def _train(arguments: argparse.Namespace, early_overrides: list[str]) -> None:
 
     recipe = read_recipe(arguments.recipe)
 
-    with collector_paused():
-        from trl_ext.cli.train import run
+    from trl_ext.cli.train import run
 
     run(recipe, [*early_overrides, *arguments.overrides], arguments.recipe)
 
 
 def _buffer(arguments: argparse.Namespace, rest: list[str]) -> None:
-    with collector_paused():
-        from trl_ext.cli.buffer import run
+    from trl_ext.cli.buffer import run
 
     run(arguments, rest)

@@ -5,11 +5,11 @@ from typing import Any
 from datasets import Dataset
 
 from trl_ext.cli.recipe_file import read_yaml_value
+from trl_ext.collect.seeds import held_out_states, training_states
 from trl_ext.data import load_problems, word_problems
 from trl_ext.data.config import GENERATED_DATASET, DataConfig
 from trl_ext.data.held_out import hold_out, without_held_out
 from trl_ext.data.loading import hints_spelled, load_rows
-from trl_ext.episodes.seeds import held_out_states, training_states
 from trl_ext.errors import InputError
 from trl_ext.tools.crates import CRATES, crate_questions
 

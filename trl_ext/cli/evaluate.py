@@ -10,13 +10,11 @@ from trl_ext.cli.parser import Parser
 from trl_ext.cli.recipe_file import read_yaml_value
 from trl_ext.errors import InputError
 from trl_ext.evaluation.config import EvalConfig
-from trl_ext.importing import collector_paused
 
 
 def main(argv: list[str]) -> None:
     arguments = _parse(argv)
-    with collector_paused():
-        from trl_ext.evaluation.results import Evaluation, compare
+    from trl_ext.evaluation.results import Evaluation, compare
 
     compared = [Evaluation.load(folder) for folder in arguments.compare]
     if arguments.model_name_or_path:
@@ -37,8 +35,7 @@ def _evaluate(arguments: Namespace) -> Any:
     env = read_yaml_value(arguments.env) if arguments.env else None
     dataset = arguments.dataset_name
 
-    with collector_paused():
-        from trl_ext.evaluation.run import evaluate
+    from trl_ext.evaluation.run import evaluate
 
     model, folder = arguments.model_name_or_path, arguments.output_dir
     return evaluate(model, dataset, config, env=env, reward=arguments.reward, output_dir=folder)

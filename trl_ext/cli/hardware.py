@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trl_ext.engine.support import has_fast_bfloat16
+from trl_ext.models.support import has_fast_bfloat16
 
 logger = logging.getLogger("trl_ext")
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from accelerate.utils import gather_object
 
-from trl_ext.cli.settings import Settings
+from trl_ext.cli.settings import Settings, saved_model
 from trl_ext.errors import InputError
 from trl_ext.models.loading import holds_adapter, holds_whole_model
+from trl_ext.overriding import overridden
 from trl_ext.trainer.checkpoint_folders import (
     checkpoint_to_resume,
     explaining_write_errors,
@@ -18,7 +19,6 @@ from trl_ext.trainer.checkpoint_folders import (
     remove,
     whole_checkpoints,
 )
-from trl_ext.trainer.overriding import overridden
 from trl_ext.trainer.signals import Signals
 
 logger = logging.getLogger("trl_ext")
@@ -32,7 +32,10 @@ def checkpoint_to_start_from(settings: Settings) -> str | None:
     words: dict[str, Any] = {"true": True, "false": False, "auto": "auto"}
     wanted = words.get(str(wanted).lower(), wanted)
     checkpoint = checkpoint_to_resume(wanted, folder)
-    has_adapter, has_model, saves_adapter = holds_adapter(folder), holds_whole_model(folder), settings.model.use_peft
+    has_adapter, has_model = holds_adapter(folder), holds_whole_model(folder)
+    saves_adapter = settings.model.use_peft or (
+        (has_adapter or has_model) and saved_model(settings).adapter is not None
+    )
     if has_model if saves_adapter else has_adapter:
         old, new = ("a whole model", "an adapter") if saves_adapter else ("an adapter", "a whole model")
         raise InputError(f"{folder} holds {old}, and this run would save {new} beside it. Choose another `output_dir`.")

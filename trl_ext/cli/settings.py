@@ -14,11 +14,12 @@ from trl_ext.cli.hardware import hardware_defaults
 from trl_ext.cli.parser import Parser, field_name
 from trl_ext.cli.recipe_file import read_yaml_value
 from trl_ext.cli.yaml_text import QUOTING, dump_json
+from trl_ext.collect.episode_config import EpisodeConfig
 from trl_ext.data.config import DataConfig
-from trl_ext.episodes.config import EpisodeConfig
 from trl_ext.errors import InputError, suggest
 from trl_ext.fields import setting
 from trl_ext.methods.dynamic_sampling import DynamicSampling
+from trl_ext.models.loading import SavedModel
 from trl_ext.plugin import Plugin
 from trl_ext.presets import CONFIG_BY_METHOD, config_class_for
 
@@ -55,6 +56,12 @@ class Settings:
     training: Any
     episodes: EpisodeConfig = field(default_factory=EpisodeConfig)
     """For a method whose config lacks these fields."""
+
+
+def saved_model(settings: Settings) -> SavedModel:
+    model, args = settings.model, settings.training
+    options = {"revision": model.model_revision, "trust_remote_code": args.trust_remote_code}
+    return SavedModel(model.model_name_or_path, **options | (args.model_init_kwargs or {}))
 
 
 def parse_settings(recipe: Mapping[str, Any], overrides: Sequence[str]) -> Settings:

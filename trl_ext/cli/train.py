@@ -9,29 +9,28 @@ from pathlib import Path
 from typing import Any
 
 import trl
-from transformers import AutoTokenizer, ProgressCallback
+from transformers import ProgressCallback
 
 from trl_ext.cli.datasets import load_datasets
 from trl_ext.cli.hardware import warn_of_rounded_updates
-from trl_ext.cli.held_out import held_out_lines
+from trl_ext.cli.held_out_summary import held_out_lines
 from trl_ext.cli.output_folder import checkpoint_to_start_from, remove_replaced_checkpoints, save_final_model
 from trl_ext.cli.progress import RewardProgress
 from trl_ext.cli.recipe_file import read_yaml_value
-from trl_ext.cli.settings import Settings, parse_settings
+from trl_ext.cli.settings import Settings, parse_settings, saved_model
+from trl_ext.collect.episode_config import EpisodeConfig
 from trl_ext.data.loading import default_reward
 from trl_ext.envs.factory import env_factory, reward_named
-from trl_ext.episodes.config import EpisodeConfig
 from trl_ext.errors import InputError
+from trl_ext.evaluation.evaluated_model import read_chat_template
 from trl_ext.evaluation.identity import name_of
-from trl_ext.evaluation.policy import read_chat_template
 from trl_ext.methods.rapo.buffer import DEFAULT_ENCODER, write_buffer
 from trl_ext.plots import plot
+from trl_ext.secret_settings import mentions_secret
 from trl_ext.tools.crates import CRATES, crate_trajectories
 from trl_ext.trainer import GRPOTrainer
 from trl_ext.trainer.checkpoint_folders import claimed
-from trl_ext.trainer.processes import on_first_process
-from trl_ext.trainer.secret_settings import mentions_secret
-from trl_ext.trainer.settings import check_model_name
+from trl_ext.trainer.distributed import on_first_process
 from trl_ext.trainer.signals import Signals
 
 
@@ -148,12 +147,6 @@ def build_trainer(settings: Settings) -> GRPOTrainer:
 
 
 def _tokenizer(settings: Settings) -> Any:
-    name, args = settings.model.model_name_or_path, settings.training
-    check_model_name(name, args)
-    return AutoTokenizer.from_pretrained(
-        name,
-        revision=args.model_init_kwargs.get("revision"),
-        trust_remote_code=args.trust_remote_code,
-        padding_side="left",
-        chat_template=read_chat_template(str(settings.engine.chat_template_path)),
-    )
+    processor = saved_model(settings).processor(padding_side="left")
+    processor.chat_template = read_chat_template(str(settings.engine.chat_template_path))
+    return processor

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from trl_ext.drafts import drafted
+from trl_ext.atomic_write import atomic_write
 from trl_ext.errors import InputError
 
 RESULTS, CHECKPOINT, POLICY = "results.json", "checkpoint.safetensors", "policy.safetensors"
@@ -21,15 +21,17 @@ def stamped(contents: dict[str, Any]) -> dict[str, Any]:
 
 def write_results(folder: Path, results: dict[str, Any]) -> dict[str, Any]:
     results = stamped(results)
-    with drafted(folder / RESULTS) as draft:
-        draft.write_text(json.dumps(results, indent=1, ensure_ascii=False, allow_nan=False) + "\n", encoding="utf-8")
+    with atomic_write(folder / RESULTS) as unfinished:
+        unfinished.write_text(
+            json.dumps(results, indent=1, ensure_ascii=False, allow_nan=False) + "\n", encoding="utf-8"
+        )
     return results
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    with drafted(path) as draft:
-        save_file(tensors, draft, {"header": json.dumps(stamped(header))})
+    with atomic_write(path) as unfinished:
+        save_file(tensors, unfinished, {"header": json.dumps(stamped(header))})
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:

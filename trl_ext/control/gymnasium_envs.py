@@ -11,6 +11,7 @@ from trl_ext.control.config import CRAFTAX, MINATAR_GAMES
 from trl_ext.control.envs import Step
 from trl_ext.control.networks import Task
 from trl_ext.errors import InputError, suggest
+from trl_ext.secret_settings import without_secrets
 
 
 class GymnasiumEnvs:
@@ -56,7 +57,9 @@ def _check_options(name: str, options: dict[str, Any]) -> None:
     except InputError:
         raise
     except Exception as error:
-        raise InputError(f"{name} does not run with `env_kwargs` {options}. The cause: {error!r}") from error
+        raise InputError(
+            f"{name} does not run with `env_kwargs` {without_secrets(options)}. The cause: {error!r}"
+        ) from error
 
 
 def _make(name: str, options: dict[str, Any]) -> gym.Env:

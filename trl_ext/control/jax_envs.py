@@ -19,7 +19,7 @@ _STICKINESS = 0.1
 
 
 @dataclass(frozen=True)
-class Game:
+class JaxGame:
     """Pure functions of one environment."""
 
     task: Task
@@ -30,7 +30,7 @@ class Game:
 
 
 @cache  # the same object finds its compiled functions again
-def minatar(name: str) -> Game:
+def minatar(name: str) -> JaxGame:
     import gymnax
 
     env, params = gymnax.make(f"{name}-MinAtar", use_minimal_action_set=True)
@@ -50,16 +50,16 @@ def minatar(name: str) -> Game:
         planes = env.get_obs(state[0]).astype(jnp.uint8)
         return sum((planes[..., bit] << bit for bit in range(1, planes.shape[-1])), planes[..., 0])
 
-    return Game(Task("minatar", env.obs_shape[-1], env.num_actions), reset, step, observe)
+    return JaxGame(Task("minatar", env.obs_shape[-1], env.num_actions), reset, step, observe)
 
 
 @cache
-def craftax() -> Game:
+def craftax() -> JaxGame:
     from craftax.craftax_env import make_craftax_env_from_name
 
     env = make_craftax_env_from_name(CRAFTAX, auto_reset=False)
     params = env.default_params
-    return Game(
+    return JaxGame(
         Task("craftax", env.observation_space(params).shape[0], env.num_actions),
         reset=lambda key: env.reset_env(key, params)[1],
         step=lambda key, state, action: env.step_env(key, state, action, params)[1:4],
@@ -69,7 +69,7 @@ def craftax() -> Game:
 
 
 class JaxEnvs:
-    def __init__(self, game: Game, count: int) -> None:
+    def __init__(self, game: JaxGame, count: int) -> None:
         self.task, self._game, self._count = game.task, game, count
 
     def reset(self, seed: int) -> Tensor:
@@ -95,7 +95,7 @@ class JaxEnvs:
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _reset(game: Game, count: int, key: jax.Array) -> tuple[Any, jax.Array]:
+def _reset(game: JaxGame, count: int, key: jax.Array) -> tuple[Any, jax.Array]:
     key, starting = jax.random.split(key)
     states = jax.vmap(game.reset)(jax.random.split(starting, count))
     # Types taken from Python numbers are "weak", and would make the second step compile again.
@@ -104,7 +104,7 @@ def _reset(game: Game, count: int, key: jax.Array) -> tuple[Any, jax.Array]:
 
 
 @partial(jax.jit, static_argnums=0)
-def _step(game: Game, state: Any, actions: jax.Array) -> tuple[Any, tuple[jax.Array, ...]]:
+def _step(game: JaxGame, state: Any, actions: jax.Array) -> tuple[Any, tuple[jax.Array, ...]]:
     key, playing, starting = jax.random.split(state[0], 3)
     states, rewards, ends = jax.vmap(game.step)(jax.random.split(playing, len(actions)), state[1], actions)
     ends = ends.astype(bool)

@@ -10,7 +10,7 @@ from trl_ext.control.networks import ActorCritic
 
 
 @dataclass
-class Rollout:
+class Transitions:
     """T steps of N environments. The network's outputs also cover the observation after the last step."""
 
     observations: Tensor  # [T + 1, N, ...]
@@ -33,7 +33,7 @@ class Player:
         self.scores = torch.zeros(len(self.observations), device=device)
 
     @torch.no_grad()
-    def roll_out(self, network: ActorCritic, length: int, generator: torch.Generator) -> Rollout:
+    def roll_out(self, network: ActorCritic, length: int, generator: torch.Generator) -> Transitions:
         observations = self.observations.new_empty(length + 1, *self.observations.shape)
         observations[0] = self.observations
         cut_values = self.scores.new_zeros(length, len(self.scores))
@@ -54,7 +54,7 @@ class Player:
 
         logps, critic, intrinsic = zip(*outputs, strict=True)
         actions, rewards, ends, scores = map(torch.stack, zip(*steps, strict=True))
-        return Rollout(
+        return Transitions(
             observations=observations,
             logps=torch.stack(logps),
             critic=torch.stack(critic),

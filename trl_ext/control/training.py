@@ -12,15 +12,16 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 from tqdm import tqdm
 
+from trl_ext.atomic_write import PARTIAL_SUFFIX
 from trl_ext.control.config import RePPOConfig
 from trl_ext.control.devices import derived_seed, pick_device
 from trl_ext.control.envs import make_envs
 from trl_ext.control.files import CHECKPOINT, read_tensors, write_results, write_tensors
-from trl_ext.control.learner import Learner
 from trl_ext.control.playing import Player, evaluate
 from trl_ext.control.policy import save_policy
-from trl_ext.drafts import DRAFT_SUFFIX
+from trl_ext.control.ppo_learner import PPOLearner
 from trl_ext.errors import InputError
+from trl_ext.secret_settings import without_secrets
 
 _LOCK = ".lock"
 _FREE_ON_RESUME = {"output_dir", "resume", "device", "label", "save_interval", "eval_interval"}
@@ -44,7 +45,7 @@ def train_reppo(config: RePPOConfig) -> dict[str, Any]:
 
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derived_seed(config.seed, "weights"))
-            learner = Learner(config, envs.task, device)
+            learner = PPOLearner(config, envs.task, device)
         player = Player(envs, derived_seed(config.seed, "environments", len(history)), device)
         if saved:
             learner.restore(_part(saved, "learner/"))
@@ -68,7 +69,7 @@ def train_reppo(config: RePPOConfig) -> dict[str, Any]:
         return _save(config, learner, player, history)
 
 
-def _train_once(config: RePPOConfig, learner: Learner, player: Player, update: int) -> dict[str, float]:
+def _train_once(config: RePPOConfig, learner: PPOLearner, player: Player, update: int) -> dict[str, float]:
     started = time.perf_counter()
     generator = torch.Generator(player.device).manual_seed(derived_seed(config.seed, "update", update))
     rollout = player.roll_out(learner.network, config.rollout_length, generator)
@@ -83,8 +84,8 @@ def _train_once(config: RePPOConfig, learner: Learner, player: Player, update: i
     return {**log, **metrics, "seconds": time.perf_counter() - started}
 
 
-def _save(config: RePPOConfig, learner: Learner, player: Player, history: list[dict]) -> dict[str, Any]:
-    folder, run = Path(config.output_dir), {"config": asdict(config), "log_history": history}
+def _save(config: RePPOConfig, learner: PPOLearner, player: Player, history: list[dict]) -> dict[str, Any]:
+    folder, run = Path(config.output_dir), {"config": without_secrets(asdict(config)), "log_history": history}
     parts = {"learner": learner.state(), "player": player.state()}
     # First, because the other two can be written again from it.
     write_tensors(folder / CHECKPOINT, {f"{p}/{k}": v for p, state in parts.items() for k, v in state.items()}, run)
@@ -94,7 +95,7 @@ def _save(config: RePPOConfig, learner: Learner, player: Player, history: list[d
 
 def _saved_run(config: RePPOConfig, folder: Path) -> tuple[dict[str, Tensor], list[dict], str]:
     """Its tensors, history and label, or those of a new run."""
-    if not any(path.name != _LOCK and path.suffix != DRAFT_SUFFIX for path in folder.iterdir()):
+    if not any(path.name != _LOCK and path.suffix != PARTIAL_SUFFIX for path in folder.iterdir()):
         return {}, [], config.describe()
     if not (folder / CHECKPOINT).exists():
         raise InputError(f"{folder} is not empty, and holds no run to resume. Choose another `output_dir`.")
@@ -104,9 +105,10 @@ def _saved_run(config: RePPOConfig, folder: Path) -> tuple[dict[str, Tensor], li
     # A longer budget only extends a run, unless the learning rate's schedule depends on it.
     free = _FREE_ON_RESUME | (set() if config.anneal_learning_rate else {"total_steps"})
     free |= set() if config.eval_episodes else {"max_eval_steps"}
-    for name, value in asdict(config).items():
-        if name not in free and value != run["config"][name]:
-            raise InputError(f"`{name}` is {value!r}, but the run in {folder} has {run['config'][name]!r}.")
+    stored = without_secrets(run["config"])
+    for name, value in without_secrets(asdict(config)).items():
+        if name not in free and value != stored[name]:
+            raise InputError(f"`{name}` is {value!r}, but the run in {folder} has {stored[name]!r}.")
     if len(run["log_history"]) > config.num_updates:
         done = run["log_history"][-1]["step"]
         raise InputError(

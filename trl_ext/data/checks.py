@@ -7,6 +7,7 @@ from typing import Any
 from datasets import Dataset
 from torch import nn
 
+from trl_ext.data.prompts import has_images
 from trl_ext.errors import InputError, suggest
 from trl_ext.signatures import signature
 from trl_ext.streams import STREAMED_ROWS_READ, rows_of
@@ -97,6 +98,13 @@ def check_prompt_length(prompt_ids: Sequence[int], where: str, context_length: i
             f"{where} has a prompt of {len(prompt_ids)} tokens, which leaves no room for a reply in the model's "
             f"context of {context_length}. Shorten it or remove the row."
         )
+
+
+def check_text_only(row: Mapping[str, Any], where: str) -> None:
+    if has_images(row):
+        refuse_images(where)
+    if row.get("prompt") is not None:
+        prompt_texts(row["prompt"], where)
 
 
 def refuse_images(where: str) -> None:

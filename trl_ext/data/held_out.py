@@ -39,8 +39,7 @@ def without_held_out(train: Any, held_out: Any, *, whole_rows: bool = False) -> 
     Rows hold the same problem if their prompts agree, apart from system messages and spacing. An environment builds
     its prompt from any column, so for one, set `whole_rows`.
     """
-    parts = held_out.values() if isinstance(held_out, Mapping) else [held_out]
-    held = {key for part in parts for key in _keys(part, whole_rows)}
+    held = _held_keys(held_out, whole_rows)
     if isinstance(train, IterableDataset):
         return train.filter(lambda row: _key(row, whole_rows) not in held)
     kept = [index for index, key in enumerate(_keys(train, whole_rows)) if key not in held]
@@ -53,6 +52,16 @@ def without_held_out(train: Any, held_out: Any, *, whole_rows: bool = False) -> 
         )
     logger.warning(f"Left out {len(train) - len(kept):,} training rows that the evaluation set also holds.")
     return train.select(kept) if isinstance(train, Dataset) else [train[index] for index in kept]
+
+
+def count_held_out(train: Any, held_out: Any, *, whole_rows: bool = False) -> int:
+    """How many rows `without_held_out` would drop. Of a stream, only the first rows are read."""
+    return sum(map(_held_keys(held_out, whole_rows).__contains__, _keys(train, whole_rows)))
+
+
+def _held_keys(held_out: Any, whole_rows: bool) -> set[bytes]:
+    parts = held_out.values() if isinstance(held_out, Mapping) else [held_out]
+    return {key for part in parts for key in _keys(part, whole_rows)}
 
 
 def _keys(rows: Any, whole_rows: bool) -> list[bytes]:

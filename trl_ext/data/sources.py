@@ -18,7 +18,7 @@ logger = logging.getLogger("trl_ext")
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     label: str
     version: Any
     """Changes whenever the rows do."""
@@ -36,7 +36,7 @@ def benchmark_of(name: str, config: str | None = None) -> Benchmark | None:
     return BENCHMARKS.get(name) or (matches[0] if len(matches := list(on_hub)) == 1 else None)
 
 
-def open_source(source: str | os.PathLike[str], split: str | None, config: str | None, held_out: bool) -> Source:
+def open_source(source: str | os.PathLike[str], split: str | None, config: str | None, held_out: bool) -> DataSource:
     name = os.fspath(source)
     if is_file_name(name):
         file = existing_file(name)
@@ -44,7 +44,7 @@ def open_source(source: str | os.PathLike[str], split: str | None, config: str |
             raise InputError(f"{name} is a file, so it has no splits or configurations. Remove that setting.")
         with file.open("rb") as content:  # not its time stamp, which a quick edit or a copy may leave as it was
             digest = hashlib.file_digest(content, "sha256").hexdigest()
-        return Source(name, digest, lambda names: file_rows(file, names))
+        return DataSource(name, digest, lambda names: file_rows(file, names))
 
     benchmark = benchmark_of(name, config)
     if held_out:
@@ -66,4 +66,4 @@ def open_source(source: str | os.PathLike[str], split: str | None, config: str |
         hint = "" if "/" in name else suggest(name.lower(), BENCHMARKS)
         raise InputError(f"Cannot load the dataset {name}: {cause}{hint}") from error
     label = f"{name} ({f'{config}, ' if config else ''}split {split})"
-    return Source(label, dataset._fingerprint, lambda _: table_rows(dataset.with_format("arrow").iter(TABLE_BATCH)))
+    return DataSource(label, dataset._fingerprint, lambda _: table_rows(dataset.with_format("arrow").iter(TABLE_BATCH)))

@@ -14,8 +14,8 @@ from datasets import Dataset
 from datasets.fingerprint import Hasher
 from filelock import FileLock
 
+from trl_ext.atomic_write import atomic_write
 from trl_ext.data.cells import as_text
-from trl_ext.drafts import drafted
 
 _BATCH = 1000
 _LONGEST_TYPE = 5000  # objects with new keys in each row would otherwise take quadratic space
@@ -29,9 +29,9 @@ def stored(key: Any, rows: Callable[[], Iterable[dict[str, Any]]], summary: Call
     table, note = folder / f"{name}.arrow", folder / f"{name}.txt"
     with FileLock(folder / f"{name}.lock"):
         if not (table.exists() and note.exists()):
-            with drafted(table) as draft:
+            with atomic_write(table) as unfinished:
                 types: dict[str, Any] = {}
-                while not _write(rows(), draft, types):
+                while not _write(rows(), unfinished, types):
                     pass
                 note.write_text(summary(), encoding="utf-8")
     return Dataset.from_file(str(table)), note.read_text(encoding="utf-8")

@@ -119,6 +119,8 @@ class ToolEnv:
         expected = [tag for name in [*self._called, "answer"] for tag in (f"<{name}>", f"</{name}>")]
         if not thinking or thinking != ["<think>", "</think>"] * (len(thinking) // 2) or others != expected:
             return None
+        if tags[-2:] != ["<answer>", "</answer>"]:  # it stands inside the reasoning, or has some inside it
+            return None
         return next(reversed(boxed_answers(self._said.partition("<answer>")[2].partition("</answer>")[0])), None)
 
     def _info(self, is_malformed: bool, score: float) -> Info:

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, fields
 from typing import Any
 
-from trl_ext.episodes.config import LoopConfig
+from trl_ext.collect.episode_config import LoopConfig
 from trl_ext.errors import InputError, require_choice, require_count, require_flag, require_number
 from trl_ext.fields import setting, use_plain_numbers
 
@@ -36,6 +36,8 @@ class EvalConfig(LoopConfig):
     dataset_config: str | None = setting(None, "The configuration of a Hub dataset.")
     prompt_column: str | None = setting(None, "For a layout that is not recognised.")
     answer_column: str | None = setting(None, "For a layout that is not recognised.")
+    prompt_template: str | None = setting(None, "Builds each problem from columns, as in `{passage} {question}`.")
+    answer_format: str | None = setting(None, "How to read answers that are numbers, if the loader asks.")
     system_prompt: str | None = setting(None, "Opens each prompt.")
     split_by: str | None = setting(None, "A column, such as `data_source`, whose values are reported apart.")
 
@@ -45,6 +47,7 @@ class EvalConfig(LoopConfig):
     load_in_4bit: bool = setting(False, "Quantise to NF4. An adapter that records its quantization needs no flag.")
     use_cpu: bool = setting(False, "Even if there is an accelerator.")
     use_vllm: bool = setting(False, "Generate with vLLM.")
+    vllm_server_base_url: str | None = setting(None, "Generate with the vLLM server there, which must run the model.")
     vllm_tensor_parallel_size: int | None = setting(None, "How many GPUs share the model.")
     vllm_gpu_memory_utilization: float | None = setting(None, "The share of each GPU that vLLM takes.")
     vllm_max_model_length: int | None = setting(None, "A shorter context than the model's.")
@@ -72,6 +75,10 @@ class EvalConfig(LoopConfig):
             raise InputError("`chat_template_kwargs` must be a mapping, such as `{enable_thinking: false}`.")
         if self.temperature == 0:
             self.refuse("with `temperature` 0", "top_p", "top_k", "min_p")
+        if self.vllm_server_base_url:
+            self.use_vllm = True
+            engine = ("vllm_tensor_parallel_size", "vllm_gpu_memory_utilization", "vllm_max_model_length")
+            self.refuse("with `vllm_server_base_url`, where the server decides it", "dtype", "seed", *engine)
         if self.use_vllm:
             self.refuse("with `use_vllm`", "load_in_4bit", "use_cpu")
         else:

@@ -15,7 +15,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from trl_ext.drafts import drafted
+from trl_ext.atomic_write import atomic_write
 from trl_ext.errors import InputError, require_number
 from trl_ext.evaluation.identity import is_known_by_name_alone, without_settings
 
@@ -62,7 +62,7 @@ def file_for(folder: Path, kind: str, name: str) -> Path:
 
 def write_whole(path: Path, lines: Iterable[str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with drafted(path) as draft, draft.open("w", encoding="utf-8") as file:
+    with atomic_write(path) as unfinished, unfinished.open("w", encoding="utf-8") as file:
         file.writelines(f"{line}\n" for line in lines)
 
 
@@ -187,7 +187,7 @@ class SampleFile:
             return
         wanted = [(problem, sample) for problem, samples in self._offsets.items() for sample in samples]
         offsets: dict[str, dict[int, int]] = defaultdict(dict)
-        with drafted(self._path) as draft, draft.open("wb") as file:
+        with atomic_write(self._path) as unfinished, unfinished.open("wb") as file:
             for record in self.read(wanted):
                 offsets[record.problem][record.sample] = file.tell()
                 file.write(record.line())

@@ -8,6 +8,8 @@ from typing import Any
 
 from datasets import Dataset
 
+from trl_ext.collect.episode_config import LoopConfig
+from trl_ext.collect.seeds import DEFAULT_HELD_OUT_STATES, held_out_states
 from trl_ext.data.benchmarks import BENCHMARKS
 from trl_ext.data.config import GENERATED_DATASET
 from trl_ext.data.loading import default_reward, hints_spelled, load_held_out, load_rows
@@ -18,8 +20,6 @@ from trl_ext.envs.factory import reward_named
 from trl_ext.envs.mix import Mix
 from trl_ext.envs.protocol import Env, close
 from trl_ext.envs.tool_env import ToolEnv
-from trl_ext.episodes.config import LoopConfig
-from trl_ext.episodes.seeds import DEFAULT_HELD_OUT_STATES, held_out_states
 from trl_ext.errors import InputError, suggest
 from trl_ext.evaluation.config import EvalConfig
 from trl_ext.measures import problem_key

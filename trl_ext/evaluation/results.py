@@ -15,7 +15,7 @@ _OF_THE_MODEL = ("weights", "model_settings")
 
 
 @dataclass
-class Scores:
+class DatasetScores:
     """On one dataset."""
 
     metrics: dict[str, Estimate]
@@ -29,7 +29,7 @@ class Scores:
 class Evaluation:
     model: str
     settings: dict[str, Any]
-    datasets: dict[str, Scores]
+    datasets: dict[str, DatasetScores]
 
     def __getitem__(self, metric: str) -> Estimate:
         """Where there is one dataset."""
@@ -75,7 +75,7 @@ class Evaluation:
                 with file_for(folder, "problems", name).open("rb") as file:
                     rows = (json.loads(line) for line in file if line.strip())
                     tallies = {row["problem"]: Tally(**row["tally"]) for row in rows if row["tally"]}
-                datasets[name] = Scores(metrics, facts, tallies)
+                datasets[name] = DatasetScores(metrics, facts, tallies)
             return cls(stored["model"], stored["settings"], datasets)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"The results in {folder} are damaged ({error!r}). Run that evaluation again.") from error
@@ -111,7 +111,7 @@ def compare(first: Evaluation | str | os.PathLike[str], second: Evaluation | str
             facts["num_samples"] = min(before.facts["num_samples"], after.facts["num_samples"])
             for fact in ("unscored_samples", "failed_episodes"):  # an outage would pass for a worse model
                 facts[fact] = before.facts.get(fact, 0) + after.facts.get(fact, 0)
-            datasets[name] = Scores(metrics, facts)
+            datasets[name] = DatasetScores(metrics, facts)
             for fact in ("grader", "pass_threshold", "num_samples"):
                 settings[f"{fact} of {name}"] = before.facts[fact], after.facts[fact]
     if not datasets:

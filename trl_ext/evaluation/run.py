@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import fields, replace
 from itertools import batched
 from pathlib import Path
@@ -11,18 +11,18 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from trl_ext.collect.seeds import drawn_seed
 from trl_ext.envs.factory import env_factory, require_factory
 from trl_ext.envs.protocol import Env
-from trl_ext.episodes.seeds import drawn_seed
 from trl_ext.errors import InputError, printable, suggest
+from trl_ext.evaluation.backends import Backend
 from trl_ext.evaluation.config import EvalConfig
-from trl_ext.evaluation.drawing import Episodes, Replies
+from trl_ext.evaluation.evaluated_model import EvaluatedModel
 from trl_ext.evaluation.folder import RESULTS, Record, SampleFile, claimed, file_for
-from trl_ext.evaluation.identity import identity, name_of
-from trl_ext.evaluation.policy import Policy
+from trl_ext.evaluation.identity import identity
 from trl_ext.evaluation.problems import ProblemSet, problem_sets
+from trl_ext.evaluation.records import Recorder
 from trl_ext.evaluation.results import Evaluation
-from trl_ext.evaluation.speakers import Speaker, TorchSpeaker, VLLMSpeaker
 from trl_ext.evaluation.summary import summarise
 
 
@@ -56,13 +56,13 @@ def evaluate(
     factory = env_factory(env) if isinstance(env, str | dict | list) else env
     require_factory("env", factory)
     sets = problem_sets(dataset, reward, factory, config)
-    policy = Policy(model, tokenizer, config)
-    drawers = [Replies(policy, each) if factory is None else Episodes(policy, each, factory) for each in sets]
+    policy = EvaluatedModel(model, tokenizer, config)
     graders = {each.name: identity(each.reward or env) for each in sets}
     fixed = {"weights": policy.fingerprint(), "model_settings": policy.settings_digest(), **config.of_samples()}
 
     with ExitStack() as stack:
-        speaker = stack.enter_context(closing(VLLMSpeaker(policy) if config.use_vllm else TorchSpeaker(policy)))
+        backend = stack.enter_context(Backend(policy))
+        recorders = [Recorder(policy, each, factory, backend.context_length) for each in sets]
         folder = Path(output_dir or stack.enter_context(TemporaryDirectory())).expanduser()
         stack.enter_context(claimed(folder, fixed, graders))
         saved = Evaluation(policy.name, fixed, {})
@@ -70,46 +70,35 @@ def evaluate(
             earlier = Evaluation.load(folder)
             if all(earlier.settings.get(name, value) == value for name, value in fixed.items()):
                 saved.datasets = earlier.datasets
-        for problems, drawer in zip(sets, drawers, strict=True):
+        for problems, recorder in zip(sets, recorders, strict=True):
             samples = SampleFile(file_for(folder, "samples", problems.name))
-            _score_missing(problems, samples, drawer, speaker, config)
+            _score_missing(problems, samples, recorder, backend, config)
             saved.datasets[problems.name] = summarise(problems, samples, config, graders[problems.name], folder)
             saved.save(folder / RESULTS)
     return replace(saved, datasets={name: saved.datasets[name] for name in graders})
 
 
 def _score_missing(
-    problems: ProblemSet, samples: SampleFile, drawer: Replies | Episodes, speaker: Speaker, config: EvalConfig
+    problems: ProblemSet, samples: SampleFile, recorder: Recorder, backend: Backend, config: EvalConfig
 ) -> None:
     n, total = config.num_samples, len(problems.places) * config.num_samples
     missing = [(key, sample) for key in problems.places for sample in range(n) if not samples.is_scored(key, sample)]
-    with tqdm(
-        desc=printable(problems.name), total=total, initial=total - len(missing), disable=config.disable_tqdm
-    ) as bar:
-        for batch in batched(missing, config.batch_size or speaker.batch_size, strict=False):
+    done = total - len(missing)
+    with tqdm(desc=printable(problems.name), total=total, initial=done, disable=config.disable_tqdm) as bar:
+        for batch in batched(missing, backend.batch_size, strict=False):
             unscored = list(samples.read(batch))
-            records = {(each.problem, each.sample): each for each in unscored if each.token_ids}
-            if wanted := [each for each in batch if each not in records]:
+            kept = {(each.problem, each.sample): each for each in unscored if each.token_ids}
+            if wanted := [each for each in batch if each not in kept]:
                 # No two calls share random numbers, or a sample drawn again could be a copy of one that was kept.
-                seed = drawn_seed(f"samples {wanted if unscored else wanted[0]}", config.seed)
-                records.update(zip(wanted, drawer.draw(speaker, wanted, seed), strict=True))
-            _grade_and_save([records[each] for each in batch], drawer, samples, problems)
+                with backend.seeded(drawn_seed(f"samples {wanted if unscored else wanted[0]}", config.seed)) as sampler:
+                    kept.update(zip(wanted, recorder.sample(sampler, wanted), strict=True))
+            records: Sequence[Record] = [kept[each] for each in batch]
+            try:
+                records = recorder.scored(records)
+            except Exception as error:
+                error.add_note("With an `output_dir`, the samples are kept, and the next run grades them.")
+                raise
+            finally:
+                samples.add(records)
             bar.update(len(batch))
     samples.drop_replaced_lines()
-
-
-def _grade_and_save(
-    records: Sequence[Record], drawer: Replies | Episodes, samples: SampleFile, problems: ProblemSet
-) -> None:
-    try:
-        if isinstance(drawer, Replies):
-            rewards = drawer.grade(records)
-            records = [replace(record, reward=reward) for record, reward in zip(records, rewards, strict=True)]
-    except Exception as error:
-        error.add_note(
-            f"The reward function `{name_of(problems.reward)}` failed on {printable(problems.name)}. With an "
-            "`output_dir`, the samples are kept, and the next run grades them."
-        )
-        raise
-    finally:
-        samples.add(records)

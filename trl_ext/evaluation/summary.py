@@ -10,12 +10,14 @@ from trl_ext.errors import InputError
 from trl_ext.evaluation.config import EvalConfig
 from trl_ext.evaluation.folder import Record, SampleFile, file_for, write_whole
 from trl_ext.evaluation.problems import ProblemSet
-from trl_ext.evaluation.results import Scores
+from trl_ext.evaluation.results import DatasetScores
 from trl_ext.measures import Tally, estimates, is_correct, tally
 from trl_ext.rewards import vote_labels
 
 
-def summarise(problems: ProblemSet, samples: SampleFile, config: EvalConfig, grader: str, folder: Path) -> Scores:
+def summarise(
+    problems: ProblemSet, samples: SampleFile, config: EvalConfig, grader: str, folder: Path
+) -> DatasetScores:
     """Also writes each problem with its tally."""
     n, threshold, keys = config.num_samples, config.pass_threshold, problems.places
     # Many environments report success only as an episode ends by it.
@@ -55,7 +57,7 @@ def summarise(problems: ProblemSet, samples: SampleFile, config: EvalConfig, gra
         "cut_off": totals["cut_off"] / (n * len(tallies)),
         "mean_tokens": totals["tokens"] / (n * len(tallies)),
     }
-    return Scores(estimates(list(tallies.values())), facts, tallies)
+    return DatasetScores(estimates(list(tallies.values())), facts, tallies)
 
 
 def _votes(problems: ProblemSet, row: dict[str, Any], records: list[Record]) -> list[str | None] | None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from torch.nn.utils.rnn import pad_sequence
 
-from trl_ext.engine.scaling import advantage_divisors
 from trl_ext.errors import InputError
 from trl_ext.functional import expected_improvement_advantages
+from trl_ext.learn.advantages import advantage_divisors
 from trl_ext.plugin import Paper, Plugin
 from trl_ext.rollout import Group
 

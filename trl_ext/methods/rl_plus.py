@@ -14,10 +14,10 @@ import torch
 from datasets import Dataset
 from torch import Tensor
 
-from trl_ext.engine.thinking import opens_thinking
 from trl_ext.errors import InputError, require_choice
 from trl_ext.functional import TRACE_ESTIMATORS, trace_weights
 from trl_ext.plugin import Paper, Plugin
+from trl_ext.rewards.reasoning import opens_thinking
 from trl_ext.rollout import Group, Problem, Rollout, Source
 
 _OUTCOMES = ("used", "missing", "too_long")

@@ -1,1 +1,1 @@
-"""Loads what training saved, as the model that was trained."""
+"""The model: loading, packed forward passes, scoring and the value model."""

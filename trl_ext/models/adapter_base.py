@@ -8,7 +8,7 @@ from typing import Any, Self
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from trl_ext.drafts import drafted
+from trl_ext.atomic_write import atomic_write
 from trl_ext.errors import InputError
 
 FILE = "adapter_base.json"
@@ -59,5 +59,5 @@ def _add_embeddings(model: Any, file: Path, state_dict: Any) -> None:
     """PEFT leaves out resized embeddings in a vision wrapper, and the output's if LoRA targets only the input's."""
     weights = load_file(file)
     if missing := (embedding_keys(model).keys() & state_dict.keys()) - weights.keys():
-        with drafted(file) as draft:
-            save_file(weights | {key: state_dict[key].clone() for key in missing}, draft, {"format": "pt"})
+        with atomic_write(file) as unfinished:
+            save_file(weights | {key: state_dict[key].clone() for key in missing}, unfinished, {"format": "pt"})

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,14 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    GenerationConfig,
+)
 from transformers.quantizers import AutoQuantizationConfig
 from transformers.utils import cached_file
 
@@ -73,10 +80,13 @@ class SavedModel:
         """An adapter's own tokenizer and stop tokens come before those of its base."""
         return self.name if self.find(file) else self.base
 
-    def tokenizer(self, **options: Any) -> Any:
+    def processor(self, **options: Any) -> Any:
+        """What TRL's trainer renders prompts with: a vision model's processor, and otherwise the tokenizer."""
+        source = self.owner_of("tokenizer_config.json")
+        has_processor = self.find("processor_config.json", source) or self.find("preprocessor_config.json", source)
+        kind = AutoProcessor if has_processor and self.config.get_text_config() is not self.config else AutoTokenizer
         with self._explaining_errors():
-            source = self.owner_of("tokenizer_config.json")
-            return AutoTokenizer.from_pretrained(source, **self.hub_options(source), **options)
+            return kind.from_pretrained(source, **self.hub_options(source), **options)
 
     @cached_property
     def generation_config(self) -> Any:
@@ -186,21 +196,6 @@ class SavedModel:
                 f"Cannot load the model {self.name!r}{base}. Give a Hub id (run `hf auth login` for a private one), or "
                 f"a folder with a model or an adapter, and its tokenizer. The cause: {cause}"
             ) from error
-
-
-def trainable_adapter(
-    name: str, model_init_kwargs: Mapping[str, Any] | None = None, quantization_config: Any = None
-) -> Any:
-    """The adapter `name` on its base, ready for more training. As in TRL, the weights are float32 by default.
-
-    The caller chooses `device_map`. Without a `quantization_config`, the base is quantized as it was in training.
-    """
-    options = {"dtype": "float32", **(model_init_kwargs or {})}
-    if quantization_config is not None:
-        if "quantization_config" in options:
-            raise InputError("`quantization_config` is both an argument and in `model_init_kwargs`. Remove one.")
-        options["quantization_config"] = quantization_config
-    return SavedModel(name, **options).load(is_trainable=True, **options)
 
 
 def _architecture(config: Any) -> Any:

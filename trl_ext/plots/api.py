@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from trl_ext.errors import InputError, require_choice, require_count
 from trl_ext.plots.finding import read_all
-from trl_ext.plots.results import Evaluation, Run
+from trl_ext.plots.results import PassAtKCurves, RunLog
 
 if TYPE_CHECKING:
     from trl_ext.plots.canvas import Picture
@@ -48,10 +48,10 @@ def figures(
     results = read_all(_paths(runs), _listed(labels))
     from trl_ext.plots import kinds as draw  # matplotlib takes a second, which help and bad input are spared
 
-    logs = [result for result in results if isinstance(result, Run)]
+    logs = [result for result in results if isinstance(result, RunLog)]
     drawers = {
         "learning": lambda: draw.learning(logs, metrics, smooth),
-        "pass_at_k": lambda: draw.pass_at_k([result for result in results if isinstance(result, Evaluation)]),
+        "pass_at_k": lambda: draw.pass_at_k([result for result in results if isinstance(result, PassAtKCurves)]),
         "time": lambda: draw.time(logs),
         "collapse": lambda: draw.collapse(logs, smooth),
     }

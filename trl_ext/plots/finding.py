@@ -8,22 +8,22 @@ from itertools import combinations
 from pathlib import Path, PurePath
 
 from trl_ext.errors import InputError, printable
-from trl_ext.plots.results import Evaluation, ForeignFile, Run, read
+from trl_ext.plots.results import ForeignFile, PassAtKCurves, RunLog, read
 
 _STATE, _RESULTS = "trainer_state.json", "results.json"
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 # `s1` counts only at the end of a name, since elsewhere it is as often a model or a stage.
 _SEED = re.compile(r"(?:^|[-_., ])(?:seed[-_= ]?\d+(?=$|[-_, ])|s\d+$)", re.IGNORECASE)
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("trl_ext")
 
 
-def read_all(paths: Sequence[Path], labels: Sequence[str]) -> list[Run | Evaluation]:
+def read_all(paths: Sequence[Path], labels: Sequence[str]) -> list[RunLog | PassAtKCurves]:
     if not paths:
         raise InputError("Name at least one run to plot.")
     if labels and len(labels) != len(paths):
         raise InputError(f"There are {len(paths)} runs and {len(labels)} `labels`. Give one label for each run.")
-    found: dict[Path, Run | Evaluation] = {}  # a file that is reached twice must not count as two seeds
+    found: dict[Path, RunLog | PassAtKCurves] = {}  # a file that is reached twice must not count as two seeds
     for index, path in enumerate(paths):
         for result in _read_under(path):
             first = found.setdefault(result.path.resolve(), result)
@@ -32,17 +32,17 @@ def read_all(paths: Sequence[Path], labels: Sequence[str]) -> list[Run | Evaluat
                     raise InputError(f"{result.path} is given twice, with different `labels`.")
                 result.label = str(labels[index])
     results = list(found.values())
-    evaluations = [result for result in results if isinstance(result, Evaluation)]
+    evaluations = [result for result in results if isinstance(result, PassAtKCurves)]
     if not labels:
-        _name_training_runs([result for result in results if isinstance(result, Run) and result.task is None])
+        _name_training_runs([result for result in results if isinstance(result, RunLog) and result.task is None])
         _name_evaluations(evaluations)
-    _refuse_repeated_seeds([result for result in results if isinstance(result, Run) and result.seed is not None])
+    _refuse_repeated_seeds([result for result in results if isinstance(result, RunLog) and result.seed is not None])
     for first, second in _clashes(evaluations):
         raise InputError(f"{first.path} and {second.path} score one data set under one name. Give different `labels`.")
     return results
 
 
-def _read_under(path: Path) -> list[Run | Evaluation]:
+def _read_under(path: Path) -> list[RunLog | PassAtKCurves]:
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     if not path.is_dir():
@@ -84,10 +84,10 @@ def _has_gone_on(final: Path, states: Sequence[Path]) -> bool:
         return False
     run = read(final)
     step = int(states[-2].parent.name.rpartition("-")[2])
-    return isinstance(run, Run) and all(float(log["step"]) < step for log in run.logs)
+    return isinstance(run, RunLog) and all(float(log["step"]) < step for log in run.logs)
 
 
-def _name_training_runs(runs: Sequence[Run]) -> None:
+def _name_training_runs(runs: Sequence[RunLog]) -> None:
     folders = [_folder(run) for run in runs]
     homes = [folder.parent if _CHECKPOINT.fullmatch(folder.name) else folder for folder in folders]
     groups = []  # several checkpoints of one run keep their names, since they are not seeds
@@ -103,7 +103,7 @@ def _without_seed(name: str) -> str:
     return rest.lstrip("-_, ") if _SEED.match(name) else rest
 
 
-def _name_evaluations(evaluations: Sequence[Evaluation]) -> None:
+def _name_evaluations(evaluations: Sequence[PassAtKCurves]) -> None:
     for evaluation, name in zip(evaluations, _short_names([PurePath(e.label) for e in evaluations]), strict=True):
         evaluation.label = name
     repeated = {first.label for first, _ in _clashes(evaluations)}
@@ -113,7 +113,7 @@ def _name_evaluations(evaluations: Sequence[Evaluation]) -> None:
             evaluation.label += f" ({place})"
 
 
-def _folder(result: Run | Evaluation) -> Path:
+def _folder(result: RunLog | PassAtKCurves) -> Path:
     return Path(os.path.abspath(result.path)).parent  # not `resolve`: a link's own name is the one the user chose
 
 
@@ -128,11 +128,11 @@ def _short_names(paths: Sequence[PurePath]) -> list[str]:
     return names
 
 
-def _clashes(evaluations: Sequence[Evaluation]) -> list[tuple[Evaluation, Evaluation]]:
+def _clashes(evaluations: Sequence[PassAtKCurves]) -> list[tuple[PassAtKCurves, PassAtKCurves]]:
     return [(a, b) for a, b in combinations(evaluations, 2) if a.label == b.label and a.pass_at_k.keys() & b.pass_at_k]
 
 
-def _refuse_repeated_seeds(runs: Sequence[Run]) -> None:
+def _refuse_repeated_seeds(runs: Sequence[RunLog]) -> None:
     for a, b in combinations(runs, 2):
         if (a.label, a.task, a.seed) == (b.label, b.task, b.seed):
             raise InputError(

@@ -8,7 +8,7 @@ import numpy as np
 from trl_ext.errors import InputError, suggest
 from trl_ext.plots.canvas import COLOURS, TEXT, Panel, Picture, add_axes, add_legend, draw_panels, new_figure, plain
 from trl_ext.plots.curves import Curve, across_seeds, smoothed
-from trl_ext.plots.results import Evaluation, Run
+from trl_ext.plots.results import PassAtKCurves, RunLog
 
 _LEARNING = {
     "reward": "Reward",
@@ -33,7 +33,7 @@ _NAMES = _LEARNING | _CONTROL | _COLLAPSE
 _PHASES = ("generate", "reward", "plugins", "score", "update", "optimizer")  # `time/insert` is part of the first
 
 
-def learning(runs: Sequence[Run], metrics: Sequence[str], smooth: int) -> Picture | None:
+def learning(runs: Sequence[RunLog], metrics: Sequence[str], smooth: int) -> Picture | None:
     known = {metric for run in runs for metric in run.metrics}
     tasks = list(dict.fromkeys(run.task for run in runs))
     if metrics:
@@ -50,13 +50,13 @@ def learning(runs: Sequence[Run], metrics: Sequence[str], smooth: int) -> Pictur
     return draw_panels(list(panels.values()), [run.label for run in runs], len(tasks) if by_task else None)
 
 
-def collapse(runs: Sequence[Run], smooth: int) -> Picture | None:
+def collapse(runs: Sequence[RunLog], smooth: int) -> Picture | None:
     thinks = any(run.series(_THINKING).y.any() for run in runs)
     panels = [_panel(runs, metric, None, smooth) for metric in _COLLAPSE if metric != _THINKING or thinks]
     return draw_panels([panel for panel in panels if panel.curves], [run.label for run in runs])
 
 
-def pass_at_k(evaluations: Sequence[Evaluation]) -> Picture | None:
+def pass_at_k(evaluations: Sequence[PassAtKCurves]) -> Picture | None:
     datasets: dict[str, dict[str, Curve]] = defaultdict(dict)
     for evaluation in evaluations:
         for name, curve in evaluation.pass_at_k.items():
@@ -66,7 +66,7 @@ def pass_at_k(evaluations: Sequence[Evaluation]) -> Picture | None:
     return draw_panels(panels, [evaluation.label for evaluation in evaluations])
 
 
-def time(runs: Sequence[Run]) -> Picture | None:
+def time(runs: Sequence[RunLog]) -> Picture | None:
     seeds = defaultdict(list)
     for run in runs:
         if any(seconds := [_mean_per_step(run.series(f"time/{phase}")) for phase in _PHASES]):
@@ -87,7 +87,7 @@ def time(runs: Sequence[Run]) -> Picture | None:
     return figure
 
 
-def _largest_pass(runs: Sequence[Run]) -> list[str]:
+def _largest_pass(runs: Sequence[RunLog]) -> list[str]:
     """The held-out pass@k of the largest k, unless it repeats another panel, as pass@1 often does."""
     names = {name for run in runs for name in run.metrics if name.startswith("eval_pass@")}
     if not names:
@@ -106,7 +106,7 @@ def _mean_per_step(curve: Curve) -> float:
     return float(np.average(curve.y, weights=steps)) if steps.sum() else 0.0
 
 
-def _panel(runs: Sequence[Run], metric: str, task: str | None, smooth: int) -> Panel:
+def _panel(runs: Sequence[RunLog], metric: str, task: str | None, smooth: int) -> Panel:
     runs = [run for run in runs if run.task == task]
     x_name = "Optimizer step" if task is None else "Round" if metric == "regret" else "Environment steps"
     y_name = _NAMES.get(metric, metric.replace("eval_pass@", "Held-out pass@"))
@@ -116,7 +116,7 @@ def _panel(runs: Sequence[Run], metric: str, task: str | None, smooth: int) -> P
     return Panel(task or "", x_name, y_name, _curves(runs, metric, smooth), baselines)
 
 
-def _curves(runs: Sequence[Run], metric: str, smooth: int) -> dict[str, Curve]:
+def _curves(runs: Sequence[RunLog], metric: str, smooth: int) -> dict[str, Curve]:
     seeds = defaultdict(list)
     for run in runs:
         if len((curve := run.series(metric)).x):

@@ -21,7 +21,7 @@ class ForeignFile(InputError):
 
 
 @dataclass
-class Run:
+class RunLog:
     path: Path
     label: str
     logs: list[dict[str, Any]]
@@ -48,21 +48,21 @@ class Run:
 
 
 @dataclass
-class Evaluation:
+class PassAtKCurves:
     path: Path
     label: str
     pass_at_k: dict[str, Curve]
     """By data set."""
 
 
-def read(path: Path) -> Run | Evaluation:
+def read(path: Path) -> RunLog | PassAtKCurves:
     try:
         content = json.loads(path.read_bytes())
     except ValueError as error:
         raise InputError(f"{path} is cut short, or is not JSON: {error}.") from error
     kind = content.get("format") if isinstance(content, dict) else ""
     if kind is None and "log_history" in content:
-        return Run(path, "", _logs(path, content))
+        return RunLog(path, "", _logs(path, content))
     if kind not in ("trl-ext-eval", "trl-ext-control"):
         raise ForeignFile(f"{path} is neither a trainer_state.json nor a results.json of trl-ext.")
     if (version := _number(path, content, "version")) != _VERSION:
@@ -70,10 +70,10 @@ def read(path: Path) -> Run | Evaluation:
         raise InputError(f"{path} has format version {content.get('version')}, and this reads {_VERSION}.{remedy}")
     if kind == "trl-ext-control":
         label, task = (_field(path, content, name, str) for name in ("label", "task"))
-        return Run(path, label, _logs(path, content), task, content.get("seed"))
+        return RunLog(path, label, _logs(path, content), task, content.get("seed"))
     datasets = _field(path, content, "datasets", dict)
     curves = {name: _pass_at_k(path, _field(path, datasets, name, dict)) for name in datasets}
-    return Evaluation(path, _field(path, content, "model", str), curves)
+    return PassAtKCurves(path, _field(path, content, "model", str), curves)
 
 
 def _logs(path: Path, content: dict[str, Any]) -> list[dict[str, Any]]:

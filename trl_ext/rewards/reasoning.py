@@ -1,15 +1,19 @@
 """Separates a model's reasoning from its reply, where the marks between them are still in the text."""
 
 import re
+from collections.abc import Sequence
+from typing import Any
 
-# What opens reasoning, and what ends it or else opens the reply.
-_MARKS = {
+THINKING_TAGS = {
     f"<{tag}>": f"</{tag}>" for tag in ("think", "thinking", "thought", "reasoning", "seed:think", "mm:think")
 } | {
     "[THINK]": "[/THINK]",
     "\u25c1think\u25b7": "\u25c1/think\u25b7",
     "<|START_THINKING|>": "<|END_THINKING|>",
     "<|begin_of_thought|>": "<|end_of_thought|>",
+}
+# What opens reasoning, and what ends it or else opens the reply.
+_MARKS = THINKING_TAGS | {
     "<|channel>thought": "<channel|>",
     "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
     "<|content_thinking|>": "<|content_text|>",
@@ -20,6 +24,12 @@ _MARK = re.compile("(" + "|".join(map(re.escape, [*_MARKS, *_MARKS.values()])) +
 # What is left of gpt-oss's channels when special tokens are skipped.
 _BARE_CHANNELS = re.compile(r"\Aanalysis(?=[^\s.,:])|assistantfinal")
 _SPECIAL_TOKEN = re.compile(r"<[|\uff5c][\w\u2581]{1,40}[|\uff5c]>|<turn\|>|<end_of_turn>|<eos>|</s>")
+
+
+def opens_thinking(tokenizer: Any, prompt_ids: Sequence[int]) -> str | None:
+    """The closing tag to wait for, if the chat template opens the reasoning itself."""
+    ending = tokenizer.decode(prompt_ids[-16:]).rstrip()
+    return next((closing for opening, closing in THINKING_TAGS.items() if ending.endswith(opening)), None)
 
 
 def split_at_marks(text: str) -> list[str]:

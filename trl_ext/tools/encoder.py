@@ -10,7 +10,6 @@ from typing import Any, Literal
 import torch
 
 from trl_ext.errors import InputError
-from trl_ext.importing import collector_paused
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _FSDP_LOADING = "FSDP_CPU_RAM_EFFICIENT_LOADING"
@@ -29,7 +28,7 @@ class Encoder:
     """
 
     def __init__(self, name: str, device: Device = None, last_tokens: int | None = None) -> None:
-        with collector_paused(), _generators_kept(), _unsharded():
+        with _generators_kept(), _unsharded():
             from sentence_transformers import SentenceTransformer
             from sentence_transformers.util import get_device_name
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from trl_ext.errors import InputError, ServiceDown, require_count, require_number
-from trl_ext.tools.sandbox.process import Outcome, Sandbox, sandbox_command
+from trl_ext.tools.sandbox.process import Execution, Sandbox, sandbox_command
 
 _REMEDY = (
     "It needs Linux with user namespaces, bubblewrap 0.7 or later and libseccomp: run `apt install bubblewrap "
@@ -92,7 +92,7 @@ class PythonTool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, sandbox: Sandbox, code: str) -> Outcome:
+    def _run(self, sandbox: Sandbox, code: str) -> Execution:
         """Runs the code, then keeps the sandbox or closes it."""
         try:
             outcome = sandbox.run(code, self.timeout, keep_bytes=4 * (self.max_output_chars + 1))  # UTF-8 at its widest
@@ -106,7 +106,7 @@ class PythonTool:
         sandbox.close()
         return outcome
 
-    def _observation(self, outcome: Outcome) -> str:
+    def _observation(self, outcome: Execution) -> str:
         most = self.max_output_chars
         stdout, stderr = (stream.decode(errors="replace") for stream in (outcome.stdout, outcome.stderr))
         stdout = stdout.rstrip() if len(stdout.removesuffix("\n")) <= most else f"{stdout[:most]}\n[output cut]"

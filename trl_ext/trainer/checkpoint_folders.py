@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from trl_ext.errors import InputError
-from trl_ext.trainer.processes import on_first_process
+from trl_ext.trainer.distributed import on_first_process
 
 RECORD_NAME = "trl_ext_state.json"
 """When the checkpoint's run and its latest `train()` began, which identifies them, and what the run trains from."""

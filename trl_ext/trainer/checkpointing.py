@@ -10,14 +10,14 @@ from transformers import TrainerCallback
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from trl_ext.errors import require_flag
+from trl_ext.overriding import overridden
+from trl_ext.secret_settings import Secret, replaced_secrets
 from trl_ext.trainer.checkpoint_folders import checkpoint_to_resume, claimed, later_checkpoints, read_record
-from trl_ext.trainer.loading import Loader
-from trl_ext.trainer.overriding import overridden
-from trl_ext.trainer.processes import on_first_process
+from trl_ext.trainer.distributed import on_first_process
 from trl_ext.trainer.provenance import check_provenance, describe_dataset, provenance
 from trl_ext.trainer.rescue import Rescue
+from trl_ext.trainer.resuming import Loader
 from trl_ext.trainer.saving import Saver
-from trl_ext.trainer.secret_settings import Secret, replaced_secrets
 
 
 class Checkpointing:

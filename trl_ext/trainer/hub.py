@@ -1,59 +1,33 @@
 """What is published on the Hub: the model, with a card that cites its methods, and none of the user's data."""
 
 import glob
-import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, override
+from typing import Any
 from urllib.parse import quote
 
 import transformers.trainer
-import trl
 from huggingface_hub import ModelCard
 from transformers.dynamic_module_utils import custom_object_save
 
 from trl_ext.errors import printable
+from trl_ext.models import adapter_base
 from trl_ext.plugin import Paper, Plugin
 
 _MODEL_FILES = (
     *("generation_config.json", "model.safetensors", "model.safetensors.index.json"),
     "model-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9].safetensors",
 )
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", adapter_base.FILE)
 _CHECKPOINT_FILES = (
     *("trainer_state.json", "optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth", "entropy_ctrl_state.json"),
     *("pytorch_model_fsdp*", "optimizer.bin", "optimizer_0/*"),  # FSDP's
     *("global_step*/*", "latest", "zero_to_fp32.py"),  # DeepSpeed's
 )
 _MARKUP = re.compile(r"[^\w .,-]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is no markup
-
-
-class PublishingTrainer(trl.GRPOTrainer):
-    """It must come first among the bases, so that every checkpoint that `train` saves is pushed within the filter."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        # TRL asks this when it writes the card. By then the folder may be gone, and its path pass for a Hub id.
-        self._base_is_local = os.path.isdir(self.model.config.name_or_path)
-
-    @override
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        with listed_uploads_only(self.model, self.processing_class):
-            return super().train(*args, **kwargs)
-
-    @override
-    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
-        with listed_uploads_only(self.model, self.processing_class):
-            return super().push_to_hub(*args, **kwargs)
-
-    @override
-    def create_model_card(self, model_name: Any = None, dataset_name: Any = None, tags: Any = None) -> None:
-        super().create_model_card(*card_names(model_name, dataset_name), tags)
-        if self.is_world_process_zero():
-            complete_card(self.args.output_dir, self.model, self.plugins, self._base_is_local)
 
 
 @contextmanager

@@ -20,10 +20,10 @@ import torch.distributed as dist
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
+from trl_ext.overriding import overridden
 from trl_ext.plugin import Plugin
-from trl_ext.trainer.generators import Generators, generator_states, set_generator_states
-from trl_ext.trainer.overriding import overridden
-from trl_ext.trainer.processes import is_sharded
+from trl_ext.random_state import Generators, generator_states, set_generator_states
+from trl_ext.trainer.distributed import is_sharded
 from trl_ext.trainer.run_state import PluginStates, snapshot, snapshot_bytes, stateful
 from trl_ext.trainer.saving import Saver, StepStart
 from trl_ext.trainer.signals import Interrupted, Signals

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from trl_ext.engine.cycle import Cycle
+from trl_ext.learn.rollout_batch import RolloutBatch
 from trl_ext.methods.repo.replay import Replay
 from trl_ext.plugin import Plugin
 from trl_ext.trainer.state_file import Sections
@@ -23,7 +23,7 @@ class RunState:
     """The trainer's own state between two steps. It is taken before each one, so nothing in it may be slow to copy."""
 
     micro_steps: int
-    cycle: Cycle | None
+    cycle: RolloutBatch | None
     """The generation that later steps will still train on."""
     rng: tuple
     effective_steps: int
@@ -38,12 +38,12 @@ class RunState:
 
 
 def decode_state(values: Mapping[str, Any], sections: Sections, micro_steps: int, now: Schedule | None) -> RunState:
-    """The stored generation is dealt into the micro-batches of `now`, or dropped without it."""
+    """The stored generation is sharded into the micro-batches of `now`, or dropped without it."""
     cycle = None
     if now is not None and "cycle" in values:
-        cycle, then = Cycle.decode(values["cycle"], sections["cycle"]), values["schedule"]
+        cycle, then = RolloutBatch.decode(values["cycle"], sections["cycle"]), values["schedule"]
         if then != now:
-            cycle = cycle.dealt_anew(now["steps_per_generation"], now["world_size"])
+            cycle = cycle.resharded(now["steps_per_generation"], now["world_size"])
         # A run that ran out of memory is resumed with smaller passes.
         pieces_then, pieces_now = (each["steps_per_generation"] * each["world_size"] for each in (then, now))
         cycle = replace(cycle, max_tokens=max(cycle.max_tokens * pieces_then // pieces_now, 1))

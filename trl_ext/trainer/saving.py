@@ -13,10 +13,10 @@ from filelock import FileLock
 from transformers.trainer_callback import ExportableState
 
 from trl_ext.models.adapter_base import complete_adapter_folder
+from trl_ext.overriding import overridden
+from trl_ext.random_state import Generators
 from trl_ext.trainer.checkpoint_folders import RECORD_NAME, is_whole, read_record, replacing, rotate
-from trl_ext.trainer.generators import Generators
-from trl_ext.trainer.overriding import overridden
-from trl_ext.trainer.processes import is_sharded
+from trl_ext.trainer.distributed import is_sharded
 from trl_ext.trainer.run_state import PluginStates, RunState, schedule_of, stateful, tensors_of
 from trl_ext.trainer.state_file import FILE_NAME, write_state
 

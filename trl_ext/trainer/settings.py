@@ -3,29 +3,17 @@
 from typing import Any
 
 import trl
-from transformers import AutoConfig
 
-from trl_ext.engine.objective import AVERAGE_BY_LOSS_TYPE
-from trl_ext.engine.sampling import unimplemented_settings
-from trl_ext.engine.stages import Stages
-from trl_ext.engine.support import packing_obstacle
+from trl_ext.collect.episode_config import EpisodeConfig
 from trl_ext.envs.factory import require_factory
-from trl_ext.episodes.config import EpisodeConfig
 from trl_ext.errors import InputError, require_choice
+from trl_ext.learn.objective import AVERAGE_BY_LOSS_TYPE
+from trl_ext.learn.stages import Stages
+from trl_ext.models.scoring import Scorer
+from trl_ext.models.support import packing_obstacle
+from trl_ext.trainer.trl_adapter import trl_sampling_reason
 
 _REGROUPING_STAGES = ("choose", "screen", "extend", "select")
-
-
-def check_model_name(name: str, args: Any) -> None:
-    init_kwargs = getattr(args, "model_init_kwargs", None) or {}
-    trusted = init_kwargs.get("trust_remote_code", getattr(args, "trust_remote_code", False))
-    try:
-        AutoConfig.from_pretrained(name, revision=init_kwargs.get("revision"), trust_remote_code=trusted)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"Cannot load the model {name!r}. Give a Hub id (run `hf auth login` for a private one) or a folder with "
-            f"a config.json. The cause: {str(error).strip().splitlines()[0]}"
-        ) from error
 
 
 def check_settings(trainer: Any, stages: Stages) -> None:
@@ -45,10 +33,9 @@ def check_settings(trainer: Any, stages: Stages) -> None:
 
     conflicts = {
         "`env`": (trainer._env is not None, ["propose"]),
-        "`rollout_func`": (trainer.rollout_func is not None, ["propose"]),
+        str(trl_sampling_reason(trainer)): (trl_sampling_reason(trainer), ["propose"]),
         "a sampler or a data loader of your own": (_loads_in_its_own_way(trainer), ["choose"]),
         "`remove_unused_columns=True`": (args.remove_unused_columns, ["propose"]),
-        "`tools` or `environment_factory`": (trainer.tools or trainer.environment_factories, ["propose"]),
         "`importance_sampling_level='sequence'`": (args.importance_sampling_level == "sequence", ["reweight"]),
         "`multi_objective_aggregation='normalize_then_sum'`": (
             args.multi_objective_aggregation == "normalize_then_sum",
@@ -74,8 +61,7 @@ def _loads_in_its_own_way(trainer: Any) -> bool:
 def _check_episode_settings(trainer: Any) -> None:
     args, chosen = trainer.args, trainer.args.generation_kwargs or {}
     conflicts = {
-        "`rollout_func`": trainer.rollout_func is not None,
-        "`tools` or `environment_factory`": trainer.tools or trainer.environment_factories,
+        trl_sampling_reason(trainer): trl_sampling_reason(trainer),
         "`remove_unused_columns=True`": args.remove_unused_columns,
         "structured outputs": args.vllm_structured_outputs_regex or "structured_outputs" in chosen,
         "a length or a stop in `generation_kwargs` (use `max_turn_length` and `info['stop']`)": chosen.keys()
@@ -99,6 +85,23 @@ def episode_config(args: Any, given: Any, env: Any, eval_env: Any) -> EpisodeCon
     return given
 
 
+def check_critic(trainer: Any) -> None:
+    for setting, active in {"ZeRO-3": trainer._dist.is_zero3, "`fp16`": trainer.args.fp16}.items():
+        if active:
+            raise InputError(f"A critic cannot be combined with {setting}. Use DDP, FSDP or ZeRO-2, and `bf16`.")
+
+
+def update_path(trainer: Any) -> tuple[Scorer, bool]:
+    """The scorer, and whether the update must keep TRL's micro-batches whole."""
+    if reason := padding_reason(trainer):
+        trainer._reporter.warn(f"The update takes the padded path: {reason}.")
+    if statistic := micro_batch_statistic(trainer, trainer._stages):
+        if trainer._max_tokens_per_pass:
+            raise InputError(f"`max_tokens_per_pass` cannot be combined with {statistic}. Remove one of them.")
+        trainer._reporter.warn(f"The update keeps TRL's micro-batches and skips no row: {statistic} depends on them.")
+    return Scorer(trainer.accelerator, packed=reason is None), statistic is not None
+
+
 def micro_batch_statistic(trainer: Any, stages: Stages) -> str | None:
     """The setting, if any, that makes the loss depend on which rows share a micro-batch."""
     if trainer.aux_loss_enabled:
@@ -120,26 +123,3 @@ def padding_reason(trainer: Any) -> str | None:
     if trainer.args.torch_compile:
         return "`torch_compile` would compile each pack anew"
     return packing_obstacle(trainer.model)
-
-
-def resolved_generation_config(trainer: Any) -> Any:
-    """TRL's sampling settings over the model's own, as `generate` would merge them."""
-    return trainer.model._prepare_generation_config(trainer.generation_config)[0]
-
-
-def stock_generation_reason(trainer: Any) -> str | None:
-    """Why our decoder cannot generate, in a run without vLLM."""
-    if trainer.use_transformers_continuous_batching:
-        return "`use_transformers_continuous_batching` is set"
-    if trainer.is_fsdp_enabled or trainer._dist.is_zero3:
-        return "the weights are sharded"
-    if obstacle := packing_obstacle(trainer.model):
-        return obstacle
-    config = resolved_generation_config(trainer)
-    if settings := unimplemented_settings(config):
-        return f"it does not implement {', '.join(f'`{name}`' for name in settings)}"
-    if config.eos_token_id != trainer.eos_token_ids:
-        return "`generation_kwargs` sets `eos_token_id`"
-    if config.max_new_tokens is None and trainer._env is None:
-        return "`max_completion_length` is not set"
-    return None

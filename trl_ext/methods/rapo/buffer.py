@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from trl_ext.errors import InputError, require_count, require_flag, require_number
-from trl_ext.methods.rapo.buffer_files import Entry, Folder, read_files, require_vacant, write_files
+from trl_ext.methods.rapo.buffer_files import Folder, StepEntry, read_files, require_vacant, write_files
 from trl_ext.tools.encoder import DEFAULT_ENCODER, Device, Encoder
 from trl_ext.tools.nearest import nearest
 from trl_ext.tools.trajectory import Trajectory
@@ -159,9 +159,12 @@ class StepBuffer:
             yield np.flatnonzero(asked == question).tolist(), torch.from_numpy(rows[questions == question])
 
 
-def _batches(trajectories: Iterable[Trajectory], encode: Encoder) -> Iterator[tuple[np.ndarray, Sequence[Entry]]]:
+def _batches(trajectories: Iterable[Trajectory], encode: Encoder) -> Iterator[tuple[np.ndarray, Sequence[StepEntry]]]:
     pairs = (
-        (history_key(t.question, t.steps[:i]), Entry(step, _question_id(t.question), t.reward, i == len(t.steps) - 1))
+        (
+            history_key(t.question, t.steps[:i]),
+            StepEntry(step, _question_id(t.question), t.reward, i == len(t.steps) - 1),
+        )
         for t in trajectories
         for i, step in enumerate(t.steps)
     )

@@ -23,7 +23,7 @@ type Folder = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class Entry:
+class StepEntry:
     step: str
     question: int
     """A hash of the question."""
@@ -56,7 +56,7 @@ def require_vacant(folder: Folder) -> None:
 
 
 def write_files(
-    folder: Folder, encoder: str, probe: np.ndarray, batches: Iterable[tuple[np.ndarray, Sequence[Entry]]]
+    folder: Folder, encoder: str, probe: np.ndarray, batches: Iterable[tuple[np.ndarray, Sequence[StepEntry]]]
 ) -> None:
     """Writes batches of keys and their entries aside, then moves the whole into place with one rename."""
     require_vacant(folder)
@@ -64,19 +64,19 @@ def write_files(
     try:
         root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{SUBFOLDER}-", dir=root) as scratch:
-            draft = Path(scratch, SUBFOLDER)  # the scratch folder itself is readable by its owner alone
-            draft.mkdir()
-            _write_draft(draft, encoder, probe, batches)
-            draft.rename(root / SUBFOLDER)  # fails if another writer has finished meanwhile
+            unfinished = Path(scratch, SUBFOLDER)  # the scratch folder itself is readable by its owner alone
+            unfinished.mkdir()
+            _write_files(unfinished, encoder, probe, batches)
+            unfinished.rename(root / SUBFOLDER)  # fails if another writer has finished meanwhile
     except OSError as error:
         raise InputError(f"Cannot write a step buffer in {folder}: {error}") from error
 
 
-def _write_draft(
-    draft: Path, encoder: str, probe: np.ndarray, batches: Iterable[tuple[np.ndarray, Sequence[Entry]]]
+def _write_files(
+    unfinished: Path, encoder: str, probe: np.ndarray, batches: Iterable[tuple[np.ndarray, Sequence[StepEntry]]]
 ) -> None:
     with ExitStack() as stack:
-        files = [stack.enter_context((draft / name).open("wb")) for name in (*_FILES, _MANIFEST)]
+        files = [stack.enter_context((unfinished / name).open("wb")) for name in (*_FILES, _MANIFEST)]
         keys, records, text, manifest = files
         end = 0
         for vectors, entries in batches:
@@ -88,7 +88,7 @@ def _write_draft(
             records.write(np.array(rows, _ENTRY).tobytes())
         for file in files:
             file.flush()
-        fields = {"format": FORMAT, "encoder": encoder, "sha256": _digests(draft), "probe": probe.tolist()}
+        fields = {"format": FORMAT, "encoder": encoder, "sha256": _digests(unfinished), "probe": probe.tolist()}
         manifest.write(json.dumps(fields).encode() + b"\n")
         manifest.flush()
         for file in files:

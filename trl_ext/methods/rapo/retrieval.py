@@ -16,7 +16,7 @@ from torch import Tensor
 from trl_ext.errors import InputError, require_choice, require_count, require_flag, require_number
 from trl_ext.functional import RETRIEVAL_REWARDS, centred_rewards, retrieval_reward, reward_std
 from trl_ext.methods.rapo.buffer import StepBuffer
-from trl_ext.methods.rapo.watch import RetrievalWatch
+from trl_ext.methods.rapo.monitor import RetrievalMonitor
 from trl_ext.plugin import History, Paper, Plugin
 from trl_ext.rollout import Group, Rollout, Source
 
@@ -83,7 +83,7 @@ class StepRetrieval(Plugin):
         self._choice = {name: getattr(self, name) for name in ("top_k", "min_reward", "same_question", "final_steps")}
         self.steps.retrieve([], **self._choice)  # which checks them against the buffer
         self._exclude_held_out_questions()
-        self._watch = RetrievalWatch(self.probability, self.final_steps)
+        self._monitor = RetrievalMonitor(self.probability, self.final_steps)
 
         if self.combination == "multiplicative" and self.advantage_weight * (size - 1) / math.sqrt(size) > 1:
             self.run.warn(
@@ -156,7 +156,7 @@ class StepRetrieval(Plugin):
                 self.run.log("retrieval/rate", bool(_retrievals(rollout)))
                 self.run.log("retrieval/token_share", _retrieved_share(rollout))
         helped = [r.reward for r in hybrid if _retrievals(r)]
-        for warning in self._watch.see(len(hybrid), helped, [r.reward for r in on_policy]):
+        for warning in self._monitor.see(len(hybrid), helped, [r.reward for r in on_policy]):
             self.run.warn(warning)
 
     def state_dict(self) -> dict[str, Tensor]:

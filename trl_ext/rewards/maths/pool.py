@@ -23,7 +23,7 @@ _MOST_WORKERS = 4
 _SECONDS_BEFORE_HELP = 0.5  # starting a worker costs about a second, so a quick batch does not start another
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from trl_ext.rewards.maths.worker import serve; serve()"
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("trl_ext")
 
 
 class _Worker:

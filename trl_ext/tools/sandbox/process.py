@@ -23,7 +23,7 @@ _GRACE_SECONDS = 30  # the server enforces the time limit; this only notices a s
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Execution:
     stdout: bytes
     """Its start."""
     stderr: bytes
@@ -76,7 +76,7 @@ class Sandbox:
                 return
         raise OSError(_last_line(self.close() or b""))
 
-    def run(self, code: str, timeout: float, keep_bytes: int) -> Outcome:
+    def run(self, code: str, timeout: float, keep_bytes: int) -> Execution:
         (stdout, their_stdout), (stderr, their_stderr) = socket.socketpair(), socket.socketpair()
         with stdout, stderr:
             with their_stdout, their_stderr:
@@ -93,7 +93,7 @@ class Sandbox:
         if not (reply := self._control.recv(1024)):
             raise OSError("the sandbox ended during a call")
         report = json.loads(reply)
-        return Outcome(head, tail, report["status"], "output" if flooded else report["limit"], report["reusable"])
+        return Execution(head, tail, report["status"], "output" if flooded else report["limit"], report["reusable"])
 
 
 def _collect(stdout: socket.socket, stderr: socket.socket, seconds: float, keep: int) -> tuple[bytes, bytes, bool]:

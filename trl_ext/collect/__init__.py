@@ -1,0 +1,1 @@
+"""Problems in, scored groups out. Nothing here knows the trainer."""

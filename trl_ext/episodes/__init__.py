@@ -1,1 +1,0 @@
-"""The episode loop, and what is measured and kept of its episodes."""

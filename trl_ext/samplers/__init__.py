@@ -1,0 +1,1 @@
+"""Contexts in, sampled tokens out: one protocol, and its four implementations."""
