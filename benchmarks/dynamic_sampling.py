@@ -5,18 +5,19 @@ problems, 45% ask for a copy (always right), 40% for a secret (never right) and 
 reversals.
 """
 
-import argparse
 import json
 import random
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
-import trl
 from datasets import Dataset
-from studies.small_model import exact, teach, untrained
-from transformers import PrinterCallback, TrainerCallback
+from transformers import TrainerCallback
 
 from trl_ext import DynamicSampling, GRPOTrainer, evaluate
+
+from .studies.small_model import exact, teach, untrained
+from .timing import step_config, train, with_range
 
 ARMS = {"Plain refilling": 1.0, "Skipping, p = 0.5": 0.5, "Skipping, p = 0.25": 0.25}
 TRAINING_ROWS = {"c": 90, "s": 80, "r": 30}
@@ -62,24 +63,16 @@ class UntilTarget(TrainerCallback):
             control.should_training_stop = accuracy >= max(TARGETS)
 
 
-def train(folder, revisit_probability, seed):
+def learning_curve(folder, revisit_probability, seed):
     rng = random.Random(f"problems {seed}")
     rows = [problem(task, rng) for task, count in TRAINING_ROWS.items() for _ in range(count)]
     seen = {row["prompt"] for row in rows}
     watch = UntilTarget([row for _ in range(256) if (row := problem("r", rng))["prompt"] not in seen])
-    config = trl.GRPOConfig(
-        folder / "run",
-        **{"num_generations": 8, "per_device_train_batch_size": 64, "max_completion_length": 5, "max_steps": 200},
-        **{"learning_rate": 2e-4, "lr_scheduler_type": "constant", "seed": seed, "logging_steps": 1},
-        **{"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "save_strategy": "no"},
-        disable_tqdm=True,
-    )
+    settings = {"num_generations": 8, "max_completion_length": 5, "learning_rate": 2e-4, "seed": seed, "use_cpu": True}
+    config = step_config(folder / "run", 199, 64, 64, False, lr_scheduler_type="constant", **settings)
     plugins = [DynamicSampling(revisit_probability=revisit_probability)]
     trainer = GRPOTrainer(str(folder / "base"), exact, config, Dataset.from_list(rows), plugins=plugins)
-    trainer.remove_callback(PrinterCallback)
-    trainer.add_callback(watch)
-    trainer.train()
-    useful = statistics.fmean(log["dynamic/useful"] for log in trainer.state.log_history if "dynamic/useful" in log)
+    useful = statistics.fmean(log["dynamic/useful"] for log in train(trainer, watch))
     return {"curve": watch.curve, "useful": useful}
 
 
@@ -87,29 +80,19 @@ def tokens_to(target, runs):
     tokens = [next((at["tokens"] for at in run["curve"] if at["accuracy"] >= target), None) for run in runs]
     if None in tokens:
         return f"not reached in {tokens.count(None)} of {len(runs)}"
-    return f"{statistics.fmean(tokens):,.0f} ({min(tokens):,.0f} to {max(tokens):,.0f})"
+    return with_range(tokens, ",.0f")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
-    parser.add_argument("--output_dir", type=Path, default=Path("runs/dynamic_sampling"), help="finished runs are kept")
-    options = parser.parse_args()
-    if not (options.output_dir / "base/tokenizer.json").exists():
-        pretrain(options.output_dir / "base")
-
-    print("| Arm | Useful groups |", *(f"Tokens to {target:.0%} (range) |" for target in TARGETS))
-    print("|---|---|" + "---|" * len(TARGETS))
+def dynamic_sampling(seeds: Sequence[int] = (1, 2, 3, 4, 5), output_dir: Path = Path("runs/dynamic_sampling")):
+    """Generated tokens to a held-out accuracy, with and without skipping. Finished runs are kept in --output_dir."""
+    if not (output_dir / "base/tokenizer.json").exists():
+        pretrain(output_dir / "base")
     for arm, probability in ARMS.items():
         runs = []
-        for seed in options.seeds:
-            path = options.output_dir / f"p{probability}-seed{seed}.json"
+        for seed in seeds:
+            path = output_dir / f"p{probability}-seed{seed}.json"
             if not path.exists():
-                path.write_text(json.dumps(train(options.output_dir, probability, seed)))
+                path.write_text(json.dumps(learning_curve(output_dir, probability, seed)))
             runs.append(json.loads(path.read_text()))
-        useful = statistics.fmean(run["useful"] for run in runs)
-        print(f"| {arm} | {useful:.0%} |", *(f"{tokens_to(target, runs)} |" for target in TARGETS), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        tokens = {f"Tokens to {target:.0%} (range)": tokens_to(target, runs) for target in TARGETS}
+        yield {"Arm": arm, "Useful groups": f"{statistics.fmean(run['useful'] for run in runs):.0%}", **tokens}

@@ -4,19 +4,19 @@ import contextlib
 import gc
 import platform
 import random
-import statistics
 import tempfile
-import time
 from dataclasses import dataclass
 from importlib.metadata import version
 
 import torch
 import trl
 from datasets import Dataset
+from timing import Clock, step_config, train
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, PrinterCallback, Qwen3Config, TrainerCallback
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
 import trl_ext
+from trl_ext.samplers.protocol import BlockingSampler, Sample
 
 TRAINERS = {"stock": trl.GRPOTrainer, "trl-ext": trl_ext.GRPOTrainer}
 PROMPTS_PER_STEP, TIMED_STEPS, WARM_UP_TOKENS = 2, 2, 8
@@ -60,27 +60,26 @@ SIZES = {
 }
 
 
-class Measured(Exception):
-    """Ends a run before the work that is not measured."""
+class ScriptedSampler(BlockingSampler):
+    def __init__(self, draw_batch):
+        super().__init__()
+        self.draw_batch = draw_batch
+
+    def answer(self, requests):
+        return dict(zip(requests, map(Sample, self.draw_batch()), strict=True)) if requests else None
 
 
-class Probe(TrainerCallback):
-    def __init__(self, device, stop_at=None):
-        self.device, self.stop_at = device, stop_at
-        self.generation, self.update = [], []
+class Measured(BaseException):
+    """Ends a run before the work that is not measured. Ours would report an `Exception` as the reward's failure."""
 
-    def now(self):
-        if self.device == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter()
 
-    def on_step_begin(self, *args, **kwargs):
-        self.began = self.now()
+class Probe(Clock):
+    def __init__(self, stop_at=None):
+        super().__init__()
+        self.stop_at = stop_at
 
     def on_rewards(self, completion_ids):
-        """Both trainers ask for rewards as soon as generation ends."""
-        self.generated = self.now()
-        self.generation.append(self.generated - self.began)
+        self.mark("generation")
         self.lengths = set(map(len, completion_ids))
         if self.stop_at == "rewards":
             raise Measured
@@ -89,9 +88,6 @@ class Probe(TrainerCallback):
         if self.stop_at == "gradient":
             self.gradient = {name: weight.grad for name, weight in model.named_parameters()}
             raise Measured
-
-    def on_step_end(self, *args, **kwargs):
-        self.update.append(self.now() - self.generated)
 
 
 class Bench:
@@ -132,7 +128,7 @@ class Bench:
 
     def gradient(self, side, precision):
         prompt, lengths = self.size.gradient_lengths
-        probe = Probe(self.size.device, stop_at="gradient")
+        probe = Probe(stop_at="gradient")
         # Two rows at a time, since stock TRL's attention may build every score in float32.
         self.train(side, probe, prompt, lengths, precision=precision, windowed=True, micro_batch=2, max_grad_norm=0.0)
         return {"gradient": probe.gradient}
@@ -145,17 +141,18 @@ class Bench:
     def time_update(self, side, prompt, completion, mixed):
         rows = self.size.group_size
         lengths = [completion * (row + 1) // rows if mixed else completion for row in range(rows)]
-        probe = Probe(self.size.device)
+        probe = Probe()
         peak = self.train(side, probe, prompt, lengths, ties=mixed, steps=1 + TIMED_STEPS)
-        return {"seconds": statistics.mean(probe.update[1:]), "steps": probe.update[1:], "peak_gb": peak}
+        updates = [step["step"] - step["generation"] for step in probe.steps[1:]]
+        return {"seconds": probe.times()["update"], "steps": updates, "peak_gb": peak}
 
     def time_generation(self, side, prompt, completion):
         for length in (WARM_UP_TOKENS, completion):
-            probe = Probe(self.size.device, stop_at="rewards")
+            probe = Probe(stop_at="rewards")
             peak = self.train(side, probe, prompt, [length] * self.size.group_size, sampled=True)
             if probe.lengths != {length}:
                 raise RuntimeError(f"Asked for {length} tokens a row, {side} generated {sorted(probe.lengths)}.")
-        return {"seconds": probe.generation[0], "peak_gb": peak}
+        return {"seconds": probe.steps[0]["generation"], "peak_gb": peak}
 
     def train(
         self,
@@ -184,40 +181,32 @@ class Bench:
         prompts = [rng.choices(tokens, k=prompt_length) for _ in range(PROMPTS_PER_STEP * steps)]
         dataset = Dataset.from_dict({"prompt": [" ".join(f"w{token}" for token in prompt) for prompt in prompts]})
 
+        def draw_batch():
+            return [rng.choices(tokens, k=length) for length in lengths * PROMPTS_PER_STEP]
+
         def rollout(prompts, trainer):
-            completions = [rng.choices(tokens, k=length) for length in lengths * PROMPTS_PER_STEP]
-            return {"prompt_ids": self.tokenizer(prompts)["input_ids"], "completion_ids": completions, "logprobs": None}
+            prompt_ids = self.tokenizer(prompts)["input_ids"]
+            return {"prompt_ids": prompt_ids, "completion_ids": draw_batch(), "logprobs": None}
 
         def reward(completion_ids, **kwargs):
             probe.on_rewards(completion_ids)
             return [0.0 if ties and row // len(lengths) % 2 else float(row % 2) for row in range(len(completion_ids))]
 
         with tempfile.TemporaryDirectory() as output_dir:
-            config = trl.GRPOConfig(
-                output_dir,
-                use_cpu=not self.on_gpu,
-                bf16=precision != "fp32",
-                tf32=False,
-                gradient_checkpointing=True,
-                num_generations=len(lengths),
-                per_device_train_batch_size=micro_batch,
-                gradient_accumulation_steps=PROMPTS_PER_STEP * len(lengths) // micro_batch,
-                max_completion_length=max(lengths),
-                mask_truncated_completions=False,
-                max_steps=steps,
-                shuffle_dataset=False,
-                dataloader_pin_memory=False,
-                save_strategy="no",
-                report_to="none",
-                disable_tqdm=True,
-                log_level="error",
-                **settings,
-            )
-            options = {"processing_class": self.tokenizer, "rollout_func": None if sampled else rollout}
-            trainer = TRAINERS[side](model, reward, config, dataset, callbacks=[probe], **options)
-            trainer.remove_callback(PrinterCallback)
+            settings |= {"use_cpu": not self.on_gpu, "tf32": False, "model_init_kwargs": None, "log_level": "error"}
+            settings |= {"num_generations": len(lengths), "max_completion_length": max(lengths)}
+            settings |= {"gradient_checkpointing": True, "mask_truncated_completions": False}
+            settings |= {"shuffle_dataset": False, "dataloader_pin_memory": False}
+            rows = PROMPTS_PER_STEP * len(lengths)
+            config = step_config(output_dir, steps - 1, rows, micro_batch, precision != "fp32", **settings)
+            options = {"processing_class": self.tokenizer}
+            if side == "stock" and not sampled:
+                options["rollout_func"] = rollout
+            trainer = TRAINERS[side](model, reward, config, dataset, **options)
+            if side != "stock" and not sampled:  # a `rollout_func` would send ours through TRL's slower sampling code
+                trainer._sampler = lambda: ScriptedSampler(draw_batch)
             if self.on_gpu:
                 torch.cuda.reset_peak_memory_stats()
             with contextlib.suppress(Measured):
-                trainer.train()
+                train(trainer, probe)
         return torch.cuda.max_memory_allocated() / 1e9 if self.on_gpu else None

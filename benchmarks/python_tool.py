@@ -1,4 +1,4 @@
-"""What a call of the Python tool costs: `python benchmarks/python_tool.py`."""
+"""What a call of the Python tool costs."""
 
 import resource
 import statistics
@@ -33,12 +33,15 @@ def measure(code: str, calls: int) -> tuple[float, list[float], float]:
     return start, walls, cpu_seconds() - cpu
 
 
-if __name__ == "__main__":
+def python_tool():
+    """The median wall time and mean CPU time of a call, and of starting the tool."""
+
+    def row(label, wall, cpu):
+        return {"Case": label, "Wall time": f"{1000 * wall:.1f} ms", "CPU time": f"{1000 * cpu:.1f} ms"}
+
     for label in ("first start", "later start"):
         start, _, start_cpu = measure("", 0)
-        print(f"{label:14} {1000 * start:6.0f} ms wall {1000 * start_cpu:6.0f} ms CPU")
+        yield row(label, start, start_cpu)
     for label, (code, calls) in CASES.items():
         _, walls, cpu = measure(code, calls)
-        print(
-            f"{label:14} {1000 * statistics.median(walls):6.1f} ms wall {1000 * (cpu - start_cpu) / calls:6.1f} ms CPU"
-        )
+        yield row(label, statistics.median(walls), (cpu - start_cpu) / calls)

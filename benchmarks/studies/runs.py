@@ -15,7 +15,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 
 import trl_ext
-from trl_ext.drafts import drafted
+from trl_ext.atomic_write import atomic_write
 from trl_ext.methods.rapo.buffer import write_buffer
 
 from .small_model import teach, untrained
@@ -48,7 +48,7 @@ class Runs:
             logs = _train(model, tokenizer, budget, arm, rate, seed, rows, limits, watch)
             watch.evaluate(model, budget.steps)
             path.parent.mkdir(exist_ok=True)
-            with drafted(path) as draft:
+            with atomic_write(path) as draft:
                 draft.write_text(json.dumps({"evaluations": watch.evaluations, "logs": logs}))
         return json.loads(path.read_text())
 

@@ -1,15 +1,13 @@
-"""The jobs that growth.py and interfaces.py time: a model too small to hide any cost of ours, on public text.
+"""A model too small to hide any cost of ours, and files of public text for it, at any size.
 
 It imports neither torch nor transformers, whose time and memory belong to the job that needs them.
 """
 
-import argparse
 import json
 import os
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +15,8 @@ from safetensors.numpy import save_file
 from tokenizers import ByteLevelBPETokenizer
 
 WIDTH, VOCABULARY, CONTEXT = 32, 2048, 32_768
-PROMPTS_PER_STEP, REPLIES_PER_COMPLETION = 4, 4
+PROMPTS_PER_STEP = 4
+SAMPLES = os.environ.get("TRL_EXT_SAMPLE_DATA")
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m['role'] }}\n{{ m['content'] }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -36,26 +35,16 @@ class Size:
     """Problems, and passages to search. Slower jobs take a fixed share of it."""
 
 
-def half_equal(prompts, **_):
-    """Every other group has equal rewards. A random model would earn nothing, and its update would be skipped."""
-    groups = [len(list(rows)) for _, rows in groupby(prompts)]
-    return [float(row % 2 and not group % 2) for group, size in enumerate(groups) for row in range(size)]
-
-
-def command_line(description, example):
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--only", default="", help=f"a regular expression for the cases to run, such as '{example}'")
-    folder = os.environ.get("TRL_EXT_SAMPLE_DATA")
-    parser.add_argument("--samples", type=Path, default=folder, required=folder is None, help="the public sample files")
-    return parser
-
-
 @dataclass(frozen=True)
 class Inputs:
     """Each is written into `folder` when it is first asked for."""
 
     folder: Path
-    samples: Path
+    samples: Path | None
+
+    def __post_init__(self):
+        if self.samples is None:
+            raise SystemExit("Give `--samples` the folder of the files that docs/sample-files.md lists.")
 
     def rows(self, name):
         return [json.loads(line) for line in (self.samples / name).read_text(encoding="utf-8").splitlines()]
@@ -118,51 +107,6 @@ class Inputs:
             texts = [row["question"] + row["answer"] for row in self.rows("gsm8k_test.jsonl")]
             _write_model(folder, texts + [text for _, text in self._passages])
         return str(folder)
-
-    def recipe(self, feature, size, output_dir, **settings):
-        """Two steps of a feature of `TRAINING`. RAPO also needs `step_buffer`."""
-        recipe = {
-            "model_name_or_path": self.model,
-            "dataset_name": self.problems(size),
-            "reward_funcs": ["math", "tiny_jobs:half_equal"],
-            "output_dir": str(output_dir),
-            "num_generations": size.group,
-            "per_device_train_batch_size": size.group,
-            "gradient_accumulation_steps": PROMPTS_PER_STEP,
-            "max_completion_length": size.completion,
-            "max_steps": 2,
-            "shuffle_dataset": False,
-            "gradient_checkpointing": False,
-            "use_cpu": True,
-            "bf16": False,
-            "dtype": "float32",
-            "logging_steps": 1,
-            "save_strategy": "no",
-        } | TRAINING[feature]
-        if "env" in recipe:
-            recipe |= {"max_turns": size.turns, "max_turn_length": size.completion // REPLIES_PER_COMPLETION}
-            recipe |= {"max_completion_length": CONTEXT, "gradient_accumulation_steps": PROMPTS_PER_STEP // 2}
-            recipe["reward_funcs"] = ["tiny_jobs:half_equal"]
-        if recipe.get("env") == "sokoban":
-            del recipe["dataset_name"]
-            recipe["train_size"] = size.data
-        elif "env" in recipe:
-            tools = {"search": {"corpus": self.corpus(size), "k": 1}, "max_result_characters": 200}
-            recipe["env"] = {"name": "tools", "guide": ["search"] * (size.turns - 1), **tools}
-        return recipe | settings
-
-
-TRAINING = {
-    "GRPO": {},
-    "RL-PLUS": {"method": ["rl_plus"]},
-    "RePO": {"method": ["repo"]},
-    "EI": {"method": ["ei"]},
-    "Dynamic sampling": {"dynamic_sampling": True},
-    "Episodes": {"env": "sokoban"},
-    "StarPO-S": {"env": "sokoban", "method": ["starpo"], "filter_keep_fraction": 0.5},
-    "Tools": {"env": "tools"},
-    "RAPO": {"env": "tools", "method": ["rapo"]},
-}
 
 
 def _write_model(folder, texts):

@@ -1,25 +1,32 @@
-"""The workloads of `step_time.py`. Run with a workload, a side and a file, it measures that side in this process."""
+"""Whole single-turn training steps of stock TRL and of trl-ext."""
 
+import hashlib
 import json
 import os
 import resource
 import statistics
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal
 
 import torch
-import trl
 from datasets import Dataset
 from peft import LoraConfig
-from timing import Clock, now, step_config
-from transformers import AutoTokenizer, PrinterCallback
+from transformers import AutoTokenizer
 
 import trl_ext
 from trl_ext.data import word_problems
 
+from . import roofline
+from .processes import CommandFailed, megabytes, run_python
+from .timing import LABELS, MODEL, TRAINERS, Clock, step_config, time_columns, train
+
+WITH_LIMITS = ("short", "none_equal", "long_prompts", "long_completions", "360m")
 GROUP_SIZE, WARM_UP_TOKENS = 8, 64
 FILLER = " Think about what the question asks, and then give a short answer."
 
@@ -30,7 +37,7 @@ class Workload:
     target: float | None = None
     steps: int = 2
     """Timed, after one of warm-up."""
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model: str = MODEL
     prompts: int = 4
     prompt_tokens: int = 70
     new_tokens: int = 64
@@ -107,39 +114,29 @@ def make_config(workload, side, output_dir):
 
 
 class Meter(Clock):
-    """Times generation, and counts the tokens that enter the model during it and outside it."""
+    """Counts the tokens that enter the model during generation and after it, and keeps the warm-up short."""
 
     def watch(self, trainer):
-        self.phase, generate = "update", trainer._generate
+        self.trainer = trainer
+        trainer.model.get_input_embeddings().register_forward_pre_hook(self.count)
 
-        def timed(prompts):
-            limit = trainer.max_completion_length
-            if not trainer.use_vllm:
-                trainer.generation_config.max_new_tokens = limit if len(self.steps) > 1 else min(limit, WARM_UP_TOKENS)
-            self.phase, start = "generation", now()
-            generated = generate(prompts)
-            self.phase, self.steps[-1]["generation"] = "update", now() - start
-            return generated
+    def on_step_begin(self, *args, **kwargs):
+        if not self.trainer.use_vllm:
+            limit = self.trainer.max_completion_length
+            self.trainer.generation_config.max_new_tokens = limit if self.steps else min(limit, WARM_UP_TOKENS)
+        super().on_step_begin()
 
-        def count(_module, inputs):
-            self.add(f"{self.phase}_tokens", inputs[0].numel())
-            self.add(f"{self.phase}_passes", 1)
-
-        trainer._generate = timed
-        trainer.model.get_input_embeddings().register_forward_pre_hook(count)
-        trainer.add_callback(self)
-
-    def add(self, name, count):
-        self.steps[-1][name] = self.steps[-1].get(name, 0) + count
-
-    def mean(self, name):
-        return statistics.mean(step.get(name, 0) for step in self.steps[1:])
+    def count(self, _module, inputs):
+        phase = "update" if "generation" in self.steps[-1] else "generation"
+        self.add(f"{phase}_tokens", inputs[0].numel())
+        self.add(f"{phase}_passes", 1)
 
 
-def measure(workload, side):
+def measure(workload, side, path):
     meter = Meter()
 
     def reward(completion_ids, is_equal, **_):
+        meter.mark("generation")
         for ids, equal in zip(completion_ids, is_equal, strict=True):
             meter.add("sampled", len(ids))
             meter.add("trained", 0 if equal else len(ids))
@@ -153,23 +150,19 @@ def measure(workload, side):
     if workload.plugin:
         options["plugins"] = [getattr(trl_ext, workload.plugin)()]
     with tempfile.TemporaryDirectory() as output_dir:
-        trainer_class = trl.GRPOTrainer if side == "stock" else trl_ext.GRPOTrainer
-        trainer = trainer_class(workload.model, reward, make_config(workload, side, output_dir), dataset, **options)
-        trainer.remove_callback(PrinterCallback)
+        trainer = TRAINERS[side](workload.model, reward, make_config(workload, side, output_dir), dataset, **options)
         meter.watch(trainer)
-        trainer.train()
+        train(trainer, meter)
 
     assert trainer.model.is_gradient_checkpointing == workload.checkpointing
-    host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    host_peak = megabytes(resource.getrusage(resource.RUSAGE_SELF)) * 2**20
     sums = {name: meter.mean(name) for name in ("generation_tokens", "update_tokens", "sampled", "trained")}
     sums["memory"] = (torch.cuda.max_memory_allocated() if torch.cuda.is_available() else host_peak) / 1e9
     totals = trainer.accelerator.reduce(torch.tensor([*sums.values()], device=trainer.accelerator.device), "sum")
     head = trainer.model.get_output_embeddings().weight
-    return dict(zip(sums, totals.tolist(), strict=True)) | {
-        "steps": [step["step"] for step in meter.steps[1:]],
-        "step": meter.mean("step"),
-        "generation": meter.mean("generation"),
-        "update": meter.mean("step") - meter.mean("generation"),
+    result = {
+        **dict(zip(sums, totals.tolist(), strict=True)),
+        **meter.times(),
         "generation_passes": meter.mean("generation_passes"),
         "update_passes": meter.mean("update_passes"),
         "prompt": statistics.mean(len(tokenize(tokenizer, prompt)) for prompt in dataset["prompt"]),
@@ -177,10 +170,75 @@ def measure(workload, side):
         "layer_weights": trainer.model.base_model.num_parameters(exclude_embeddings=True),
         "dtype": str(head.dtype).removeprefix("torch."),
     }
+    if trainer.accelerator.is_main_process:
+        path.write_text(json.dumps(result))
 
 
-if __name__ == "__main__":
-    fields, side, path = sys.argv[1:]
-    result = measure(Workload(**json.loads(fields)), side)
-    if os.environ.get("RANK", "0") == "0":
-        Path(path).write_text(json.dumps(result))
+def measured(workload, side, python, folder):
+    workload = workload.for_stock() if side == "stock" else workload
+    path = folder / f"{side}-{hashlib.sha256(repr(workload).encode()).hexdigest()[:12]}.json"
+    if not path.exists():
+        launcher, variables = "", {}
+        if workload.processes > 1:
+            launcher = f"-m torch.distributed.run --nproc_per_node {workload.processes} --standalone"
+            launcher += " --local_addr 127.0.0.1"
+            variables["OMP_NUM_THREADS"] = str(max(os.cpu_count() // workload.processes, 1))
+        run_python(partial(measure, workload, side, path), [python, *launcher.split()], **variables)
+    return json.loads(path.read_text())
+
+
+def rows(workload, results):
+    for index, (side, r) in enumerate(results.items()):
+        generated = "in vLLM" if workload.vllm else f"{r['generation_tokens']:,.0f}"
+        yield {
+            "Workload": "" if index else workload.title,
+            "Trainer": LABELS[side],
+            **time_columns(r),
+            "Peak memory": f"{r['memory']:.1f} GB",
+            "Mean lengths": f"{r['prompt']:.0f} + {r['sampled'] / (workload.prompts * GROUP_SIZE):.0f}",
+            "Tokens forwarded": f"{generated}; {r['update_tokens']:,.0f}",
+        }
+    if (stock := results.get("stock")) and (ours := results.get("ours")):
+        whole, generation, update = (stock[name] / ours[name] for name in ("step", "generation", "update"))
+        is_met = whole >= (workload.target or 0) and ours["memory"] <= stock["memory"]
+        verdict = f" (target {workload.target}x: {'met' if is_met else 'missed'})" if workload.target else ""
+        parts = {"Generation": f"{generation:.1f}x", "Update": f"{update:.1f}x"}
+        yield {"Trainer": "Speed-up", "Step (range)": f"**{whole:.1f}x**{verdict}", **parts}
+
+
+def step(
+    workloads: Sequence[Literal[*WORKLOADS]] = tuple(WORKLOADS),
+    sides: Sequence[Literal[*TRAINERS]] = tuple(TRAINERS),
+    model: str | None = None,
+    steps: int | None = None,
+    vllm_python: str | None = find_spec("vllm") and sys.executable,
+    output_dir: Path | None = None,
+):
+    """Times whole training steps at equal settings, each side in processes of its own.
+
+    --model and --steps replace each workload's own. --vllm_python names a Python that has vLLM. --output_dir keeps
+    each measurement, so that a stopped run can go on. Empty that folder when the code changes.
+    """
+    changes = {name: value for name, value in {"model": model, "steps": steps}.items() if value}
+    with_limits, failed = {}, []
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = output_dir or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in workloads:
+            workload = replace(WORKLOADS[name], **changes)
+            if not (python := vllm_python if workload.vllm else sys.executable):
+                print(f"{name} was not run: install vLLM, or pass `--vllm_python`.", file=sys.stderr)
+                continue
+            try:
+                results = {side: measured(workload, side, python, folder) for side in sides}
+            except CommandFailed as error:
+                print(f"{name} failed:\n{error}", file=sys.stderr)
+                failed.append(name)
+                continue
+            yield from rows(workload, results)
+            if name in WITH_LIMITS and "ours" in results:
+                with_limits[workload.title] = results["ours"]
+    if with_limits:
+        yield from roofline.table(with_limits)
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}")
