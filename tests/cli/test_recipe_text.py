@@ -49,6 +49,8 @@ def test_text_that_yaml_would_change_is_refused_with_how_to_quote_it(line):
         (r'"One line,\nand \"another\" \\boxed{} \u00e9"', 'One line,\nand "another" \\boxed{} é'),
         ("|\n  \\boxed{} ####\n  # kept\n# a comment", "\\boxed{} ####\n# kept\n"),
         ("Be brief.\n# a comment", "Be brief."),
+        ("null  # a comment", None),
+        (r'"Be brief,\x0ae.g.\x09so"', "Be brief,\ne.g.\tso"),
         ("A prompt\ngeneration_kwargs:  # a comment\n  top_k: 3", "A prompt"),
     ],
 )

@@ -89,6 +89,24 @@ def test_labels_and_repeats_of_the_question_raise_no_doubt():
     assert questions(load_problems(save([row]))) == ["Q"]
 
 
+@pytest.mark.parametrize("column", ["question_concept", "metamap_phrases", "source_prompt", "contest", "chapter"])
+def test_published_layouts_and_common_labels_raise_no_doubt(column):
+    assert questions(load_problems(save([{"question": "Q", "answer": 1, column: "Some other words"}]))) == ["Q"]
+
+
+def test_the_advised_template_drops_no_part():
+    row = {"title": "Tom and his apples", "context": "Tom has 3.", "question": "How many?", "answer": 3}
+    with pytest.raises(InputError) as stop:
+        load_problems(save([row]))
+    problems = load_problems("a.jsonl", prompt_template=re.search(r'as in "(.*?)"', str(stop.value))[1])
+    assert questions(problems) == ["Tom and his apples Tom has 3. How many?"]
+
+
+@pytest.mark.parametrize("code", ["n = 9\nmid = n // 2", "n = 9\ni = 0", "if n:\n\text = n"])
+def test_a_line_of_code_is_not_damaged_latex(code):
+    assert load_problems(save([{"question": "Q", "answer": code}]))[0]["answer"] == code
+
+
 def test_a_template_joins_columns():
     row = STORY | {"Nums": [1, 2], "more": {"hints": ["{x}", "y"]}}
     problems = load_problems(save([row]), prompt_template=r"{setup} {question} {Nums} {more.hints} \boxed{{}}")

@@ -67,6 +67,8 @@ FINISHED = [
     (r"\frac{1+\sqrt5}{2}", [r"\frac12+\frac{\sqrt5}{2}", r"\frac12(\sqrt5+1)"], [r"2\cos 36^\circ"]),
     (r"3+2\sqrt2", [r"\sqrt8+3"], [r"(1+\sqrt2)^2", r"\frac{\sqrt2+1}{\sqrt2-1}", r"2(1+\sqrt2)+1"]),
     (r"\frac{\pi}{6}", [r"\frac16\pi"], [r"\arcsin\frac12", r"\frac{\pi}{2}-\frac{\pi}{3}"]),
+    (r"\frac{\sqrt{\pi}}{2}", [r"\frac12\sqrt\pi", "\u221a\u03c0/2"], [r"\frac{\sqrt\pi}{1+1}"]),
+    (matrix("3", "-1"), ["(3, -1)^T", r"(3,-1)^{\top}"], ["(1+2, -1)^T"]),
     ("5+i", ["i+5"], ["(2+3i)(1-i)", "(2+3i)+(3-2i)", "5+i^{2025}"]),
     ("7x+3", ["3+7x", "7(x+1)-4"], [r"7x+2+\sqrt{z^2}/z", "(3x+2)+(4x+1)", "(3+4)x+3", r"\frac{d}{dx}(3.5x^2+3x)"]),
     (r"\log_2 n", [r"\frac{\ln n}{\ln 2}"], [r"\log_{1+1} n"]),
@@ -143,6 +145,13 @@ def test_reasoning_is_never_graded(name, opening, closing):
     assert think_format_reward(ended + unended) == [1, 0, 0, 0]
 
 
+@pytest.mark.parametrize("name", ["math", "choice", "exact_match", "f1"])
+def test_the_answer_may_come_before_the_reasoning(name):
+    reply = "<answer>B</answer>\n<reasoning>Try \\boxed{A}.</reasoning>\n"
+    opened_by_the_prompt = [r"\boxed{B}</reasoning>", r"\boxed{B}<think>Hm</think>"]
+    assert REWARDS[name]([reply, reply, *opened_by_the_prompt], [*"BABB"]) == [1, 0, 0, 0]
+
+
 @pytest.mark.parametrize("field", ["reasoning_content", "thinking"])
 def test_only_the_content_of_a_parsed_message_is_graded(field):
     completions = [[{"role": "assistant", field: r"\boxed{A}", "content": said}] for said in (r"\boxed{B}", "", None)]
@@ -160,7 +169,7 @@ def test_the_think_format_needs_words_in_both_parts():
 
 DIFFERENT = [("B-", "B+"), ("C++", "C#"), ("x<0", "x>0"), ("31", "3-1"), ("B", "B-"), ("C", "C++"), ("A", "A*")]
 DIFFERENT += [("x=0", "x!=0"), ("xy", "x-y"), ("x", "-x"), ("23", "2*3"), ("25", "2,5"), ("130", "1:30"), ("x2", "x^2")]
-DIFFERENT += [("(0, 1)", "[0, 1]"), ("Vitamin", "Vitamin A"), ("3 1", "3 - 1")]
+DIFFERENT += [("(0, 1)", "[0, 1]"), ("Vitamin", "Vitamin A"), ("3 1", "3 - 1"), ("> 5", "5"), ("> x", "x")]
 SAME = [("x < 0", "x<0"), ("3 - 1", "3-1"), ("**C++**.", "c++"), ("6960", "6,960"), ("US", "U.S."), ("Paris!", "Paris")]
 SAME += [
     ("Choi Jinri", "Choi Jin-ri"),
@@ -168,6 +177,8 @@ SAME += [
     ("Columbus Ohio", "Columbus, Ohio"),
     ("$5", "5"),
     ("(B)", "B"),
+    *((written, "Paris") for written in ("## Paris", "> **Paris**", "<Paris>", "\u00abParis\u00bb")),
+    ("北京。", "北京"),
 ]
 
 
@@ -241,6 +252,17 @@ def test_a_pick_may_be_introduced_in_many_ways():
     replies += ["So the answer is clearly B.", "It is Paris, which corresponds to option B."]
     assert paid(choice_reward, replies, "B", options=OPTIONS) == replies
     assert choice_reward(["A: Rome", "D. Vitamin C", "C) 5 N", "A: B"], [*"ADCB"]) == [1] * 4
+
+
+def test_reasons_may_list_the_other_options():
+    reasons = [", not A or C", ", because (A) and (C) lie elsewhere", ". Options A, C, and D are wrong", ", unlike A"]
+    hedges = [", since it is B or C", ", not A, or maybe C", " because it is big, or C"]
+    assert paid(choice_reward, reasons + hedges, "B", "The answer is B%s.", options=OPTIONS) == reasons
+
+
+def test_a_letter_in_the_picked_options_text_is_no_pick():
+    replies = ["Answer: B (point C)", "The answer is (B), point C."]
+    assert paid(choice_reward, replies, "B", options=["point B", "point C", "point A"]) == replies
 
 
 @pytest.mark.parametrize("form", ["%s", "The answer is %s.", r"\boxed{%s}"])

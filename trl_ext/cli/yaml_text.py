@@ -82,8 +82,11 @@ def _expanded_events(text: str) -> Iterator[Event]:
 def _check_scalar(scalar: ScalarEvent, key: ScalarEvent, text: str, may_be_flag: bool) -> None:
     start, end, line = scalar.start_mark.index, scalar.end_mark.index, scalar.end_mark.line + 1
     if scalar.style == '"' and (command := next(filter(None, _COMMAND.findall(text, start, end)), None)):
-        raise InputError(f"in double quotes, `{command}` in line {line} starts with a control character. {QUOTING}")
-    if scalar.style:
+        raise InputError(
+            f"in double quotes, `{command}` in line {line} starts with a control character. {QUOTING} If you mean a "
+            "line break, write \\x0a, and for a tab \\x09."
+        )
+    if scalar.style or scalar.value.lower() in ("null", "~", "true", "false"):
         return
     if may_be_flag and scalar.value.lower() in _FLAG_WORDS:
         raise InputError(

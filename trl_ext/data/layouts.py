@@ -24,10 +24,14 @@ TRACES = ("trace", "target", "generations", "r1_solution_1", "final_trace", "mes
 OPTIONS = ("options", "choices")
 MULTI_HOP = ("supporting_facts", "question_decomposition")
 
-_PUBLISHED = {*MULTI_HOP, "is_multiple_answer", "original_question", "gen_text_store", "6b_finetuning", "test_list"}
+_PUBLISHED = {
+    *(*MULTI_HOP, "is_multiple_answer", "original_question", "gen_text_store", "6b_finetuning", "test_list"),
+    *("question_concept", "metamap_phrases", "source_prompt"),  # CommonsenseQA, MedQA, Open R1's DAPO-Math
+}
 """Each marks a published layout, whose other text is known to be no part of the prompt."""
 _NO_PART = re.compile(
     r"(?:.*_)?(?:u?u?id|idx|index|url|source|license|author|date|topic|subject|category|domain|type|level|difficulty"
+    r"|dataset|contest|competition|subfield|chapter|grade|skill|ability|created_at|updated_at"
     r"|tag|answer|alias|solution|explanation|rationale|reasoning|thinking|cot|cot_content|reference"
     r"|rubric|test|improvement_history|meta|metadata|extra_info|kwarg|chosen|rejected)(?:e?s)?(?:_?\d+)?"
 )
@@ -101,10 +105,11 @@ def may_belong(name: str, value: Any, prompt: str) -> bool:
     return isinstance(value, str) and bool(_PROSE.search(text) or (len(name) == 1 and any(map(str.isalpha, text))))
 
 
-def ask_for_prompt(other: str, problem: str) -> str:
+def ask_for_prompt(*parts: str) -> str:
+    template = " ".join(f"{{{part}}}" for part in parts)
     return (
-        f'Join the parts with `prompt_template`, as in "{{{other}}} {{{problem}}}", or name the column that holds the '
-        "whole problem in `prompt_column`"
+        f'Join the parts with `prompt_template`, as in "{template}", or name the column that holds the whole problem '
+        "in `prompt_column`"
     )
 
 

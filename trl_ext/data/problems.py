@@ -27,6 +27,7 @@ _LOST_COMMAND = re.compile(
     r"|\t(?:imes|ext|extbf|extit|extrm|heta|anh?|au|frac|riangle|ilde)(?![a-z])"
 )
 _LOST_FROM_ANSWER = re.compile(r"\n(?:[eui]|ot|eg|[lg]eq)(?![a-z])|\top?(?![a-z])")  # in prose, `u = x` may open a line
+_ASSIGNMENT = re.compile(r"(?:\n(?:mid|eq|e|i)|\text) ?=")  # a line of code: none of those commands stands before `=`
 _LONGEST_FORMULA = 60
 _MMLU = {"question", "subject", "choices", "answer"}
 _SHORTEST_LEAK = 40  # a shorter "solution" may be an answer that the question mentions
@@ -153,16 +154,17 @@ class ProblemReader:
             if column not in self._kept:
                 self._kept[column] = layout.kept_name(column)
                 self._unexplained += [column] * layout.is_unexplained(plain_name(column))
-        for column in self._unexplained:
-            if (name := plain_name(column)) not in options and may_belong(name, row.get(column), question):
-                hint = ask_for_prompt(name, layout.problem)
-                raise InputError(f"has text in `{name}` that may belong to the problem in `{layout.problem}`. {hint}")
+        others = {plain_name(column): row.get(column) for column in self._unexplained}
+        if parts := [name for name in others if name not in options and may_belong(name, others[name], question)]:
+            names, hint = "` and `".join(parts), ask_for_prompt(*parts, layout.problem)
+            raise InputError(f"has text in `{names}` that may belong to the problem in `{layout.problem}`. {hint}")
         return {kept: value for column, value in row.items() if (kept := self._kept[column])}
 
     def _has_lost_latex(self, question: str, written: list[str], answers: list[str], place: str) -> bool:
         """Whether the gold has. The user can mend a JSON file; other sources were damaged before they were saved."""
         short = " ".join([answer for answer in answers if len(answer) <= _LONGEST_FORMULA])
-        lost = _LOST_COMMAND.search(" ".join(written)) or _LOST_FROM_ANSWER.search(short)
+        whole, short = _ASSIGNMENT.sub("", " ".join(written)), _ASSIGNMENT.sub("", short)
+        lost = _LOST_COMMAND.search(whole) or _LOST_FROM_ANSWER.search(short)
         if lost and self._source.lower().endswith((".json", ".jsonl")):
             command = json.dumps(lost[0])[1:-1]
             raise InputError(f"has {command} with one backslash, which JSON reads as an escape. Write \\{command}")

@@ -22,8 +22,8 @@ _JOINT = r"(?i:or|and|vs\.?|versus|maybe|perhaps|possibly|also|(?:could|might) b
 _JOINED_PICK = re.compile(rf"\b{_JOINT} {_PICK.pattern}")
 # Reasons may speak of the other options, and so may a new sentence.
 _REASONS = re.compile(
-    r"\b(?:because|since|(?<!well )as(?! well)|(?<!if )not|rather than|instead of|while|whereas)\b"
-    r"|\. (?:(?:Option|Choice)s? )?[A-Z][a-z]* (?!or\b|vs)[a-z]"
+    r"\b(?:because|since|(?<!well )as(?! well)|(?<!if )not|rather than|instead of|unlike|while|whereas)\b"
+    r"|\. (?:(?:Option|Choice)s? )?[A-Z][a-z]* (?!or\b|vs)[a-z]|\. (?:Option|Choice)s "
 )
 # Vitamin C; 5 N; f(x); "A and C are wrong"
 _NO_PICK = re.compile(
@@ -104,10 +104,11 @@ def _letters(answer: str, options: Mapping[str, str]) -> list[str]:
     beside = rest.lstrip(".):- ").casefold()
     if beside == label:  # an option may itself read "A and C"
         return [letter]
-    rest = re.sub(rf"\A[.):\- ]+{re.escape(label)}\b", "", rest, flags=re.IGNORECASE) if label else rest
+    rest = re.sub(rf"\A[.,():\- ]+{re.escape(label)}\b", "", rest, flags=re.IGNORECASE) if label else rest
     # Any other letter is a second pick, unless it stands among the reasons and is not offered there.
     rest = _NO_PICK.sub("", rest)
-    found = _PICK.findall(_REASONS.split(rest)[0]) + _JOINED_PICK.findall(rest)
+    offered = re.sub(rf"\b(?!{letter})[A-Z]\)?,? (?:and|or) ", "", rest)  # "not A or C" offers neither
+    found = _PICK.findall(_REASONS.split(rest)[0]) + _JOINED_PICK.findall(offered)
     rivals = {"".join(groups).upper() for groups in found} & set(options or ascii_uppercase)
     named = [other for other, text in options.items() if text == re.sub(rf"\A[(, ]*{_JOINT} ", "", beside)]
     return [letter, *named, *rivals]

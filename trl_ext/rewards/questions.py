@@ -11,9 +11,10 @@ from trl_ext.rewards.latex import unwrapped
 from trl_ext.rewards.rows import Column, references, replies
 
 _EMPHASIS = re.compile(r"(?<![\w*])\*([^*]+)\*(?![\w*])|(?<!\w)\*\*|\*\*(?!\w)")
+_LAYOUT = re.compile(r"\A\s*(?:(?:#+|>) (?=[^\W\d]{2})|<([^\W\d][^<>]*)>\.?\s*\Z)")  # "# Paris", "> Paris", "<Paris>"
 _SPACED_OPERATOR = re.compile(r" ?([<>=^]|!=) ?| ([+*]) |(?<=\b\w) ([-/]) (?=\w\b)|(?<=\d) ([-/:]) (?=\d)")
 # Only the punctuation of prose is dropped. Any other symbol is part of the answer, as in B+, C# and x<0.
-_PROSE = r"""[-.,:;!?'"`()\[\]{}/\\$%&*_\u2010-\u201f]"""
+_PROSE = r"""[-.,:;!?'"`()\[\]{}/\\$%&*_\u2010-\u201f\u00ab\u00bb\u3001\u3002\u300a-\u300f]"""
 _MEANINGFUL = [
     r"(?<!\w)-(?=[\\$.]*\d|\w\b)",  # -3, -x
     r"(?<=\w)-(?!\S{0,3}\w)",  # B-
@@ -75,7 +76,8 @@ def _scores(grader: Grader, texts: Sequence[str], answer: Column, aliases: Colum
 
 def _words(text: str) -> list[str]:
     plain = _FRACTION.sub(r"\1/\2", _MINUS.sub("-", unicodedata.normalize("NFKC", unwrapped(text))))
-    plain = _SPACED_OPERATOR.sub(r"\1\2\3\4", " ".join(_EMPHASIS.sub(r"\1", plain).lower().split()))
+    plain = _LAYOUT.sub(r"\1", _EMPHASIS.sub(r"\1", plain))
+    plain = _SPACED_OPERATOR.sub(r"\1\2\3\4", " ".join(plain.lower().split()))
     words = _PUNCTUATION.sub(r"\1", plain).split()
     # An article stands before something, so the last word, as in "Vitamin A", is none.
     return [word for word in words[:-1] if word not in ("a", "an", "the")] + words[-1:] or text.split()

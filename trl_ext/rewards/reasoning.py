@@ -20,6 +20,8 @@ _MARKS = THINKING_TAGS | {
     "to=self<|message|>": "to=user<|message|>",
 }
 OPENINGS = tuple(_MARKS)
+# Prompts ask for these, at times after the answer. Before a template's own mark, text may be reasoning too.
+_ASKED_FOR = ("<thinking>", "<thought>", "<reasoning>")
 _MARK = re.compile("(" + "|".join(map(re.escape, [*_MARKS, *_MARKS.values()])) + ")")
 # What is left of gpt-oss's channels when special tokens are skipped.
 _BARE_CHANNELS = re.compile(r"\Aanalysis(?=[^\s.,:])|assistantfinal")
@@ -43,12 +45,13 @@ def closes(opening: str, mark: str) -> bool:
 
 
 def without_reasoning(text: str) -> str:
-    """What follows the last reasoning that ended. The prompt may have opened it, so a closing mark alone counts."""
+    """The last text outside the reasoning. The prompt may have opened that, so a closing mark alone counts."""
     reply, *pieces = split_at_marks(text)
     opening = None
     for mark, following in zip(pieces[::2], pieces[1::2], strict=True):
         if opening is None and mark in _MARKS:
             opening = mark
         elif opening is None or closes(opening, mark):
-            reply, opening = following, None
+            is_afterword = opening in _ASKED_FOR and not following.strip()
+            reply, opening = reply if is_afterword else following, None
     return reply

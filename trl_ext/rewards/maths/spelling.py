@@ -88,7 +88,8 @@ _RULES: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree": "°",
     r"\\frac ?(\d|\{[^{}]*\}) ?(\d)": lambda parts: rf"\frac{{{parts[1].strip('{}')}}}{{{parts[2]}}}",
     r"\\frac ?(\d) ?(?=\{)": r"\\frac{\1}",
-    r"\\sqrt (\d+)": r"\\sqrt{\1}",
+    r"\\sqrt(?: (\d+)| ?(\\pi))": r"\\sqrt{\1\2}",
+    r"\A(\([^(),]+,[^()]+\))\^(\{)?(?:T|\\top)(?(2)\})\Z": r"\1",  # a column, written on one line
     r"(?<![\d.^_])(\d+) (\d+)/(\d+)": r"\1\\frac{\2}{\3}",
     r"(?<![\d.])(?<!\d )\d{1,3}(?: \d{3})+(?!\d)": lambda number: number[0].replace(" ", ""),
     # The parser takes 2(3) for a mixed number, and adds.
