@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from accelerate.utils import gather_object
 
+from trl_ext.errors import InputError
+
 
 @dataclass(frozen=True)
 class Processes:
@@ -20,12 +22,13 @@ class Processes:
         try:
             values = call()
         except Exception as error:
-            self.gather([([], f"Process {self.index} failed: {error}")])
+            kind = InputError if isinstance(error, InputError) else RuntimeError  # the error itself may not pickle
+            self.gather([([], kind(f"Process {self.index} failed: {error}"))])
             raise
-        outcomes: list[tuple[list[T], str]] = self.gather([(values, "")])
+        outcomes: list[tuple[list[T], Exception | None]] = self.gather([(values, None)])
         for _, failure in outcomes:
             if failure:
-                raise RuntimeError(failure)
+                raise failure
         return [value for values, _ in outcomes for value in values]
 
 

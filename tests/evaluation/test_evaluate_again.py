@@ -13,6 +13,8 @@ from unreliable import Flaky, even_length
 from trl_ext import InputError, compare, evaluate
 from trl_ext.cli import main
 from trl_ext.evaluation.identity import identity
+from trl_ext.tools import BM25Search, cached
+from trl_ext.tools.crates import crate_passages
 
 ROWS = [{"prompt": f"{n}+1=", "answer": str(n + 1)} for n in range(3)]
 SMALL = {"num_samples": 2, "max_completion_length": 6, "dtype": "float32"}
@@ -65,7 +67,7 @@ def test_samples_outlive_a_rewards_outage_and_are_graded_later(tiny, raises):
 
     run = partial(evaluate, tiny(), ROWS, batch_size=3, **SMALL)
     if raises:
-        with pytest.raises(TimeoutError, match="`judge` failed"):
+        with pytest.raises(RuntimeError, match="`judge` raised TimeoutError"):
             run(reward=judge, output_dir="out")
     else:
         run(reward=judge, output_dir="out")
@@ -77,7 +79,7 @@ def test_samples_outlive_a_rewards_outage_and_are_graded_later(tiny, raises):
 
 
 def test_a_reward_that_never_worked_can_be_mended(tiny):
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(RuntimeError, match="raised ZeroDivisionError"):
         evaluate(tiny(), ROWS, reward=lambda **_: 1 / 0, output_dir="out", **SMALL)
     drawn = [record["completion"] for record in saved("out")]
     evaluate(tiny(), ROWS, reward=even_length, output_dir="out", **SMALL)
@@ -130,3 +132,16 @@ def test_an_identity_follows_the_code_and_not_its_layout_or_the_version_of_pytho
     assert written("c.py", source.replace(">", "<")) != written("a.py", source)
     first, second, third = (lambda: 1), (lambda: 2), (lambda: 1)
     assert identity(first) == identity(third) != identity(second)
+
+
+def test_an_identity_ignores_what_a_tool_remembers():
+    search = cached(BM25Search(crate_passages()))
+    unused = identity(lambda: search("crate"))
+    search("crate")
+    assert identity(lambda: search("crate")) == unused
+
+
+def test_a_function_whose_variable_has_no_value_yet_has_an_identity():
+    found = {identity(lambda: later + 1), identity(lambda: later + 2)}
+    later = 0
+    assert len(found) == 2

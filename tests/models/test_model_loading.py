@@ -155,3 +155,11 @@ def test_a_recipe_trains_on_from_an_adapter_and_resumes(tiny):
         main(["train", "r.yaml", "--output_dir", "more", "--max_steps", steps, "--resume_from_checkpoint", "auto"])
     assert json.loads(Path("more/adapter_config.json").read_text())["base_model_name_or_path"] == tiny()
     assert Path("more/checkpoint-2/adapter_model.safetensors").exists()
+
+
+@pytest.mark.parametrize("has_adapter", [True, False])
+def test_a_model_is_saved_although_its_sampling_defaults_conflict(tiny, has_adapter):
+    defaults = Path(shutil.copytree(tiny(), "base"), "generation_config.json")
+    defaults.write_text(json.dumps({"eos_token_id": EOS, "temperature": 0.9, "top_p": 0.6}))
+    trained = saved_by_the_trainer("base", trains=True, peft_config=lora() if has_adapter else None)
+    assert evaluated_replies("saved") == generated_replies(trained)

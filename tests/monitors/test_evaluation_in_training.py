@@ -95,6 +95,7 @@ def test_a_metric_that_would_never_come_is_refused(tiny, options, message):
 
 def test_a_best_model_by_loss_and_problems_left_out_bring_warnings(tiny, caplog):
     options = {"load_best_model_at_end": True, "eval_strategy": "steps", "save_strategy": "steps"}
+    options["metric_for_best_model"] = "eval_loss"
     trainer = build(tiny(), score=lambda _, flat: None if flat else 1.0, eval_dataset=problems(), **options).trainer
     assert "will be chosen by the loss" in caplog.text
     assert trainer.evaluate()["eval_pass@1"] == 1

@@ -254,12 +254,10 @@ def test_the_command_line(tiny, capsys):
         main([*flags.split(), "--resume_from_checkpoint", "true"])
 
 
-def test_going_back_says_what_it_cannot_change(tiny, caplog):
+def test_going_back_names_the_later_checkpoint(tiny, caplog):
     saving = {"save_strategy": "steps", "save_steps": 1, "max_steps": 3}
     train(tiny(), **saving)
     train(tiny(), resume=True, **saving)
-    assert "resumes at" not in caplog.text
     assert "is later than" not in caplog.text
-    train(tiny(), resume="out/checkpoint-1", learning_rate=1e-4, **saving)
-    assert "`learning_rate` is 0.0001, but the run resumes at the checkpoint's 0.05" in caplog.text
+    train(tiny(), resume="out/checkpoint-1", **saving)
     assert "checkpoint-3 is later than the checkpoint being resumed" in caplog.text

@@ -72,6 +72,16 @@ def test_a_model_is_replaced_only_when_asked(tiny):
     assert not list(Path("other").glob("checkpoint-*"))
 
 
+def test_a_run_never_replaces_the_checkpoint_that_is_its_model(tiny):
+    train(tiny(), **SAVING)
+    train("out/checkpoint-1", peft_config=LoraConfig(r=2, target_modules="all-linear")).trainer.save_model("adapter")
+    before = model_file("out/checkpoint-1")
+    for model in ("out/checkpoint-1", "adapter"):
+        with pytest.raises(SystemExit, match="checkpoint-1, and would replace that checkpoint"):
+            main(command(model, "--overwrite_output_dir --save_strategy steps --save_steps 1"))
+    assert model_file("out/checkpoint-1") == before
+
+
 def test_rotation_removes_only_this_runs_checkpoints(tiny):
     train(tiny(), **SAVING | {"save_steps": 4}, max_steps=4)
     train(tiny(), **SAVING, max_steps=2, save_total_limit=1)
@@ -138,6 +148,35 @@ def test_changed_optimizer_settings_are_applied(tiny):
     square = (0.5 * moments["exp_avg_sq"] + 0.5 * gradient**2) / (1 - 0.5**2)
     expected = resumed.weights[0][name] * (1 - 0.05 * 0.5) - 0.05 * mean / (square.sqrt() + 0.01)
     torch.testing.assert_close(weight.detach(), expected)
+
+
+def test_a_changed_learning_rate_is_applied_and_saved(tiny):
+    options = SAVING | {"max_steps": 4, "lr_scheduler_type": "linear", "dataset": problems(flat=[False] * 4)}
+    train(tiny(), **options)
+    for step in (1, 2):  # the second checkpoint is by then the resumed run's
+        resumed = train(tiny(), resume=f"out/checkpoint-{step}", **options, learning_rate=0.4)
+        assert [log["learning_rate"] for log in resumed.logs[1:]] == pytest.approx([0.3, 0.2, 0.1])
+        for name, gradient in resumed.gradients[0].items():
+            expected = resumed.weights[0][name] - 0.4 * (1 - step / 4) * gradient
+            torch.testing.assert_close(resumed.weights[1][name], expected)
+
+
+def test_a_changed_learning_rate_is_refused_where_the_schedule_adapts(tiny):
+    options = SAVING | {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "steps", "eval_steps": 5}
+    options |= {"eval_dataset": problems().take(1), "per_device_eval_batch_size": 4}
+    train(tiny(), **options)
+    with pytest.raises(InputError, match=r"`learning_rate` was `0\.05` and is now `0\.4`"):
+        train(tiny(), resume=True, **options, learning_rate=0.4)
+
+
+def test_the_best_model_has_the_highest_reward_unless_a_metric_is_named(tiny):
+    def by_step(completions, trainer_state, **kwargs):
+        return [{2: 1.0}.get(trainer_state.global_step, 0.0)] * len(completions)
+
+    options = SAVING | {"load_best_model_at_end": True, "eval_strategy": "steps", "max_steps": 3}
+    options |= {"eval_dataset": problems().take(1), "per_device_eval_batch_size": 4, "reward_funcs": by_step}
+    assert train(tiny(), **options).trainer.state.best_global_step == 2
+    assert train(tiny(), **options, metric_for_best_model="eval_loss").trainer.state.best_global_step == 1
 
 
 @forks

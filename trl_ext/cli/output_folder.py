@@ -40,10 +40,18 @@ def checkpoint_to_start_from(settings: Settings) -> str | None:
         old, new = ("a whole model", "an adapter") if saves_adapter else ("an adapter", "a whole model")
         raise InputError(f"{folder} holds {old}, and this run would save {new} beside it. Choose another `output_dir`.")
     is_own = checkpoint is not None and Path(checkpoint).absolute().parent.resolve() == folder.resolve()
-    if is_own or settings.engine.overwrite_output_dir:
+    if is_own:
+        return checkpoint
+    earlier = {each.resolve() for each in whole_checkpoints(folder)}
+    if settings.engine.overwrite_output_dir:
+        if earlier and (sources := earlier & _sources(settings)):
+            raise InputError(
+                f"This run starts from {sources.pop()}, and would replace that checkpoint. Move it out of {folder}, or "
+                "choose another `output_dir`."
+            )
         return checkpoint
     remedies = "another `output_dir`, or set `overwrite_output_dir` to true to replace"
-    if whole_checkpoints(folder):
+    if earlier:
         raise InputError(
             f"{folder} holds an earlier run's checkpoints. Go on with `--resume_from_checkpoint auto`, choose "
             f"{remedies} that run's model."
@@ -53,10 +61,16 @@ def checkpoint_to_start_from(settings: Settings) -> str | None:
     return checkpoint
 
 
-def remove_replaced_checkpoints(folder: Path, run: int, base_model: str) -> None:
+def _sources(settings: Settings) -> set[Path]:
+    """Where the model is loaded from, and its base if it is an adapter."""
+    model = saved_model(settings)
+    return {Path(name).resolve() for name in (model.name, model.base)}
+
+
+def remove_replaced_checkpoints(settings: Settings, run: int) -> None:
     """Once their run's model is replaced, `auto` would resume them over this run's."""
-    for checkpoint in whole_checkpoints(folder):
-        if read_record(checkpoint)["run"] != run and checkpoint.resolve() != Path(base_model).resolve():
+    for checkpoint in whole_checkpoints(Path(settings.training.output_dir)):
+        if read_record(checkpoint)["run"] != run and checkpoint.resolve() not in _sources(settings):
             remove(checkpoint)
 
 
@@ -84,8 +98,9 @@ def save_final_model(trainer: Any, signals: Signals) -> None:
             with Signals() as asking:
                 asking.release()
                 answer = input("Free some space and press Enter, or type another folder to save it in: ").strip()
-            if answer and (holds_adapter(folder := Path(answer).expanduser()) or holds_whole_model(folder)):
-                logger.warning(f"{folder} holds a model already.")
+            folder = Path(answer).expanduser()
+            if answer and (holds_adapter(folder) or holds_whole_model(folder) or whole_checkpoints(folder)):
+                logger.warning(f"{folder} holds a model or checkpoints already.")
             elif answer:
                 args.output_dir = str(folder)
             continue

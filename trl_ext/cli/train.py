@@ -59,6 +59,8 @@ def _train(trainer: GRPOTrainer, settings: Settings, checkpoint: str | None) -> 
     data = settings.data
     size = f"{len(trainer.train_dataset)} problems" if data.dataset_name or data.train_size else "new states each step"
     say(f"Training on {args.device.type}, {size}, computing in {precision}.")
+    if checkpoint:
+        say(f"Resuming from {checkpoint}.")
 
     evaluates = trainer.eval_dataset is not None
     if args.eval_on_start is None:  # inside `train`, since FSDP and DeepSpeed wrap the model for whichever comes first
@@ -67,8 +69,7 @@ def _train(trainer: GRPOTrainer, settings: Settings, checkpoint: str | None) -> 
         trainer.train(checkpoint, resume_with_changes=settings.engine.resume_with_changes)
         save_final_model(trainer, signals)
         if settings.engine.overwrite_output_dir and args.should_save:
-            base_model = settings.model.model_name_or_path
-            remove_replaced_checkpoints(Path(args.output_dir), trainer.checkpointing.run, base_model)
+            remove_replaced_checkpoints(settings, trainer.checkpointing.run)
     if args.push_to_hub:
         trainer.push_to_hub(commit_message="Model save", revision=args.hub_revision)
     if evaluates:

@@ -10,8 +10,9 @@ import inspect
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 _DIGITS = 12
@@ -62,15 +63,25 @@ def _parts(value: Any, depth: int) -> list[Any]:
         value = value.__func__ if inspect.ismethod(value) else type(value).__call__
     if not inspect.isfunction(value):
         return []
-    enclosed = inspect.getclosurevars(value).nonlocals
+    if value.__globals__.get("__name__") == "trl_ext.tools.cache":  # what it remembers is no setting
+        return _parts(value.__wrapped__, depth)  # type: ignore[attr-defined]
+    enclosed = _enclosed(value)
     if str(value.__module__).startswith(("trl_ext.", "trl.", "torch.")):  # whose code may change with an upgrade
         return [_shown(each, depth) for each in enclosed.values()]
     # What the function assigns to, and containers that can change, are likelier counters and caches than settings.
     used = _variables(value.__code__, "LOAD_GLOBAL") & value.__globals__.keys()
     assigned = _variables(value.__code__, "STORE_GLOBAL", "STORE_DEREF")
-    variables = {name: value.__globals__[name] for name in used} | dict(enclosed)
+    variables = {name: value.__globals__[name] for name in used} | enclosed
     settings = {k: v for k, v in variables.items() if k not in assigned and not isinstance(v, list | dict | set)}
     return [_shown(each, depth) for each in (value.__code__, value.__defaults__, value.__kwdefaults__, settings)]
+
+
+def _enclosed(function: FunctionType) -> dict[str, Any]:
+    variables = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it has no value yet
+            variables[name] = cell.cell_contents
+    return variables
 
 
 def _variables(code: CodeType, *operations: str) -> set[str]:

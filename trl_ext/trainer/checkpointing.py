@@ -14,10 +14,11 @@ from trl_ext.overriding import overridden
 from trl_ext.secret_settings import Secret, replaced_secrets
 from trl_ext.trainer.checkpoint_folders import checkpoint_to_resume, claimed, later_checkpoints, read_record
 from trl_ext.trainer.distributed import on_first_process
-from trl_ext.trainer.provenance import check_provenance, describe_dataset, provenance
+from trl_ext.trainer.provenance import ADAPTIVE_SCHEDULES, check_provenance, describe_dataset, provenance
 from trl_ext.trainer.rescue import Rescue
 from trl_ext.trainer.resuming import Loader
 from trl_ext.trainer.saving import Saver
+from trl_ext.trainer.weight_files import accept_generation_defaults
 
 
 class Checkpointing:
@@ -32,6 +33,8 @@ class Checkpointing:
         """What marks this run's checkpoints."""
         self._rescue: Rescue
         vars(trainer.args).update(replaced_secrets(trainer.args, Secret))
+        _choose_best_by_reward(trainer.args, say)
+        accept_generation_defaults(trainer.model)
         # `enable_jit_checkpoint` asks for what we always do. Its own callback would save in the middle of a step.
         if stock := trainer.pop_callback(JITCheckpointCallback):
             stock.on_train_end(trainer.args, trainer.state, trainer.control)  # which removes its signal handler
@@ -83,6 +86,17 @@ class Checkpointing:
                 "`resume_from_checkpoint=True` returns to it. Move it away, or use another `output_dir`."
             )
         return folder, record | {"run": earlier["run"]}
+
+
+def _choose_best_by_reward(args: Any, say: Callable[[str], None]) -> None:
+    """transformers writes `loss` where no metric is named, and GRPO's loss does not say how good a model is."""
+    is_unnamed = args.load_best_model_at_end and args.metric_for_best_model == "loss"
+    if is_unnamed and args.lr_scheduler_type not in ADAPTIVE_SCHEDULES:
+        args.metric_for_best_model, args.greater_is_better = "reward", True
+        say(
+            "The best model will be the one with the highest held-out reward. To choose it by the loss, set "
+            "`metric_for_best_model` to `eval_loss`."
+        )
 
 
 class _Disguise(TrainerCallback):

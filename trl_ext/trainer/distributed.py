@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any, override
 
 from accelerate import PartialState
-from accelerate.utils import DistributedType, gather_object
+from accelerate.utils import DistributedType
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from transformers import TrainerCallback
 
 from trl_ext.errors import InputError
+from trl_ext.processes import Processes
 
 
 def set_up_processes(trainer: Any) -> None:
@@ -46,16 +47,10 @@ def let_fsdp_generate(model: nn.Module, accelerator: Any) -> None:
 
 
 def on_first_process[T](action: Callable[[], T]) -> T:
-    """Every process gets its result, or its `InputError` or `OSError`, so that none goes on or waits alone."""
-    result: Any = None
-    if PartialState().is_main_process:
-        try:
-            result = action()
-        except (InputError, OSError) as error:
-            result = error
-    if isinstance(result := gather_object([result])[0], Exception):
-        raise result
-    return result
+    """Every process gets its result or raises, so that none goes on or waits alone."""
+    state = PartialState()
+    processes = Processes(state.process_index, state.num_processes)
+    return processes.gather_results(lambda: [action()] if state.is_main_process else [])[0]
 
 
 def reshard(model: nn.Module) -> None:

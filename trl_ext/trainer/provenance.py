@@ -12,10 +12,12 @@ from datasets import Dataset
 
 from trl_ext.data.checks import first_row
 from trl_ext.errors import InputError
-from trl_ext.evaluation.identity import identity, name_of
+from trl_ext.evaluation.identity import identity
 
 _MOST_ROWS = 20_000
 _VALUES_PER_WEIGHT = 64
+ADAPTIVE_SCHEDULES = ("reduce_lr_on_plateau", "greedy")
+"""They follow `metric_for_best_model`, and their rate is no function of the step."""
 
 
 def provenance(trainer: Any, env: Any) -> dict[str, Any]:
@@ -24,13 +26,15 @@ def provenance(trainer: Any, env: Any) -> dict[str, Any]:
     rewards = zip(trainer.reward_funcs, trainer.reward_func_names, trainer.reward_weights.tolist(), strict=True)
     # DeepSpeed loads these its own way. Elsewhere their new values are applied.
     fixed = ["weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"] * trainer.is_deepspeed_enabled
+    if trainer.is_deepspeed_enabled or args.lr_scheduler_type in ADAPTIVE_SCHEDULES:
+        fixed.append("learning_rate")
     return {
         "model": _base_model(trainer.model),
         "the reward": ", ".join(
-            (name if isinstance(function, torch.nn.Module) else _identity(function)) + f" x {weight:g}" * (weight != 1)
+            (name if isinstance(function, torch.nn.Module) else identity(function)) + f" x {weight:g}" * (weight != 1)
             for function, name, weight in rewards
         ),
-        "the environment": "none" if env is None else _identity(env),
+        "the environment": "none" if env is None else identity(env),
         "`optim`": args.optim.value,
         **{f"`{name}`": getattr(args, name) for name in ("optim_args", *fixed)},
     }
@@ -62,13 +66,6 @@ def check_provenance(then: Mapping[str, Any], now: Mapping[str, Any], folder: Pa
             f"{folder} was saved by a run that differs from this one: {'; '.join(changes)}. Undo that, or set "
             "`resume_with_changes` to true if you mean it."
         )
-
-
-def _identity(function: Any) -> str:
-    try:
-        return identity(function)
-    except ValueError:  # it encloses a variable that has no value yet
-        return name_of(function)
 
 
 def _base_model(model: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, override
 
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback, set_seed
 
 from trl_ext.errors import InputError
@@ -26,6 +27,7 @@ class Loader(TrainerCallback):
         self._saved: tuple[dict[str, Any], Sections] | None = None
         self._has_own_optimizer = trainer.optimizer is not None and not trainer.state.global_step
         self._optimizer_settings: list[dict[str, Any]] = []
+        self._rates: list[float] = []
         self._epoch = self._epoch_start = self._skipped = 0
         """The pass over the data that is under way, the count of micro-steps at which it began, and those skipped."""
 
@@ -51,6 +53,7 @@ class Loader(TrainerCallback):
         if not self._has_own_optimizer:
             groups = optimizer.param_groups
             self._optimizer_settings = [{name: each[name] for name in _APPLIED if name in each} for each in groups]
+            self._rates = [each.get("initial_lr", each["lr"]) for each in groups]
         return optimizer
 
     @override
@@ -90,16 +93,22 @@ class Loader(TrainerCallback):
                 f"{folder} lacks the optimizer's or the scheduler's file, so the optimizer and the learning rate's "
                 "schedule start afresh."
             )
-        groups = trainer.optimizer.param_groups
+        groups, scheduler = trainer.optimizer.param_groups, trainer.lr_scheduler
+        if self._optimizer_settings and not trainer.is_deepspeed_enabled:
+            for group, settings in zip(groups, self._optimizer_settings, strict=True):
+                group.update(settings)
+            if isinstance(scheduler, LambdaLR) and scheduler.base_lrs != self._rates:
+                for group, initial_rate in zip(groups, self._rates, strict=True):
+                    group["initial_lr"] = initial_rate
+                scheduler.base_lrs = list(self._rates)
+                scheduler.last_epoch -= 1  # so that it works out the coming step's rate again
+                scheduler.step()
         rates = {group["initial_lr"] for group in groups if "initial_lr" in group}
         if rates and rate not in rates and not self._has_own_optimizer:
             self._say(
                 f"`learning_rate` is {rate:g}, but the run resumes at the checkpoint's {max(rates):g}. To change it, "
                 "start a new run with the checkpoint as the model."
             )
-        if self._optimizer_settings and not trainer.is_deepspeed_enabled:
-            for group, settings in zip(groups, self._optimizer_settings, strict=True):
-                group.update(settings)
 
     def _load_reference(self) -> None:
         if not self._args.sync_ref_model:

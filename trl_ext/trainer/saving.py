@@ -46,7 +46,7 @@ class Saver:
         """Every process calls this."""
         args, wait = self._trainer.args, self._trainer.accelerator.wait_for_everyone
         wait()  # before anything is touched, since a process that has failed may be saving alone
-        with replacing(self.folder, args.should_save), overridden(args, save_total_limit=None):
+        with replacing(self.folder, args.should_save):
             wait()
             if args.should_save:
                 self._write_ours(has_state=not args.save_only_model)

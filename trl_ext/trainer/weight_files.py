@@ -8,6 +8,7 @@ from typing import Any
 
 from safetensors import safe_open
 from torch import nn
+from transformers import GenerationConfig
 
 
 @contextmanager
@@ -47,3 +48,17 @@ def load_renamed_weights(model: Any, folder: str) -> bool:
     widest = max((weight.dtype for weight in model.parameters()), key=lambda dtype: dtype.itemsize)
     model.load_state_dict(type(model).from_pretrained(folder, dtype=widest).state_dict())
     return True
+
+
+def accept_generation_defaults(model: Any) -> None:
+    """Published models may have defaults that conflict, such as `top_p` without `do_sample`. transformers loads those,
+    but would refuse to save the trained model."""
+    try:
+        model.generation_config.validate(strict=True)
+    except ValueError:
+        model.generation_config.__class__ = _LenientGenerationConfig
+
+
+class _LenientGenerationConfig(GenerationConfig):
+    def validate(self, strict: bool = False, *args: Any, **kwargs: Any) -> None:
+        super().validate(False, *args, **kwargs)
