@@ -3,8 +3,9 @@
 import random
 
 import pytest
+import torch
 import trl
-from harness import build, relative_error, train
+from harness import build, fixed_rollouts, problems, relative_error, train
 from hypothesis import given
 from hypothesis import strategies as st
 from same_replies import assert_same_replies_and_scores
@@ -119,3 +120,36 @@ def test_one_subclass_overrides_few_private_methods_and_only_real_ones():
     }
     assert marked == inherited - {"__init__", "__annotate_func__"}
     assert len([name for name in marked if name.startswith("_")]) <= 8
+
+
+def test_a_subclass_finds_the_rewards_and_may_rebuild_the_batch(tiny):
+    def gradient(base, **sampling):
+        class Raw(base):
+            def _generate_and_score_completions(self, inputs):
+                batch = super()._generate_and_score_completions(inputs)
+                tensors = {name: value for name, value in batch.items() if torch.is_tensor(value)}
+                return tensors | {"advantages": torch.tensor(list(self._logs["rewards"]["reward"]))}
+
+        return train(tiny(), trainer_class=Raw, **sampling).gradients[0]
+
+    assert relative_error(gradient(FixedTrainer), gradient(trl.GRPOTrainer, rollout_func=fixed_rollouts())) < 1e-4
+
+
+def test_repeats_of_a_problem_are_pooled_whatever_a_rollout_function_adds(tiny):
+    def rollout(prompts, trainer):
+        return fixed_rollouts()(prompts, trainer) | {"visit": [object() for _ in prompts]}
+
+    repeats = problems().select([0, 0])
+    assert build(tiny(), rollout_func=rollout, eval_dataset=repeats).trainer.evaluate()["eval_problems"] == 1
+
+
+def test_continuous_batching_under_bfloat16_keeps_the_weights_precision(tiny):
+    small = {"transformers_continuous_batching_config": {"num_blocks": 32, "max_batch_tokens": 256}}
+    result = train(tiny(), use_transformers_continuous_batching=True, bf16=True, **small)
+    assert result.logs[0]["grad_norm"] > 0
+    assert result.trainer.model.dtype == torch.float32
+
+
+def test_a_length_that_would_be_ignored_is_refused(tiny):
+    with pytest.raises(InputError, match="Set `max_completion_length`"):
+        train(tiny(), max_completion_length=None, generation_kwargs={"max_length": 8})

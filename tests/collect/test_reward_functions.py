@@ -138,6 +138,8 @@ def test_a_subclass_can_calculate_the_rewards(tiny):
 
     plain, doubled = (train(tiny(), trainer_class=each).logs[0]["reward"] for each in (FixedTrainer, Doubled))
     assert doubled == pytest.approx(2 * plain)
+    with pytest.raises(InputError, match="`reward` returned inf for row 0"):
+        train(tiny(), trainer_class=Doubled, score=lambda *_: float("inf"))
 
 
 def test_annotations_may_name_types_that_only_a_checker_imports(tiny):

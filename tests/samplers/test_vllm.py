@@ -30,10 +30,10 @@ from real_vllm import (
     served_by,
 )
 from same_replies import assert_same_replies_and_scores
-from small_envs import digit_steps
+from small_envs import Digits, digit_steps
 from tiny_models import TEXT, load_model
 
-from trl_ext import ExternalTraces, InputError, Replay
+from trl_ext import ExternalTraces, InputError, Replay, evaluate
 from trl_ext.cli import main
 from trl_ext.cli.recipe_file import read_recipe
 
@@ -213,6 +213,10 @@ def test_a_server_evaluates_an_adapter_and_refuses_another_model(tiny, model, se
     run("adapter", temperature=0, num_samples=1, vllm_server_base_url=server)
     prompts, replies = [row["prompt"] for row in ROWS], [record["completion"] for record in saved()]
     assert replies == greedy_replies(changed, prompts, 6) != greedy_replies(load_model(model), prompts, 6)
+    settings = {"eval_size": 1, "num_samples": 2, "temperature": 0, "max_turn_length": 3, "max_completion_length": 40}
+    assert evaluate(model, env=Digits, vllm_server_base_url=server, **settings)["reward"].value == pytest.approx(
+        evaluate(model, env=Digits, dtype="float32", **settings)["reward"].value
+    )
     with pytest.raises(InputError, match="its scores would not be those of"):
         run(tiny(), vllm_server_base_url=server, output_dir="other")
 

@@ -25,13 +25,13 @@ class Completion:
     """Not scored yet."""
     is_cut: bool
     """Whether it ended at a length limit."""
-    still_thinking: bool | None = None
-    episode: Episode | None = None
-    """`None` where TRL sampled it."""
+    still_thinking: bool | None
+    episode: Episode
+    """Where TRL sampled the completion, it holds only the dataset's row."""
 
     @property
     def has_failed(self) -> bool:
-        return self.episode is not None and self.episode.failure is not None
+        return self.episode.failure is not None
 
 
 @dataclass(frozen=True)

@@ -109,6 +109,6 @@ class Collector:
 
 
 def _facts(completion: Completion) -> RowFacts:
-    turns = completion.episode.turns if completion.episode and not completion.has_failed else []
+    turns = [] if completion.has_failed else completion.episode.turns
     entropies = [float(turn.sample.entropies.sum()) for turn in turns if turn.sample.entropies is not None]
     return RowFacts(completion.rollout.num_actions, completion.is_cut, sum(entropies) if entropies else math.nan)

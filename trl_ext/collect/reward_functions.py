@@ -61,7 +61,7 @@ class RewardFunctions:
         for name, result in zip(self.names, results, strict=True):
             with _watched(name):
                 values = result.result() if isinstance(result, Future) else result
-            scores.append(_checked(name, values, arguments["prompts"], first_row))
+            scores.append(checked_scores(name, values, arguments["prompts"], first_row))
         return list(zip(*scores, strict=True))
 
 
@@ -121,7 +121,7 @@ def _watched(name: str) -> Iterator[None]:
         timer.cancel()
 
 
-def _checked(name: str, values: Any, prompts: Sequence[Any], first_row: int) -> list[float]:
+def checked_scores(name: str, values: Any, prompts: Sequence[Any], first_row: int) -> list[float]:
     try:
         # Text would pass `float`, and a mapping or a set has no order of rows.
         is_list = not isinstance(values, str | Mapping | set)

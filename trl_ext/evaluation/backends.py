@@ -18,10 +18,9 @@ from trl_ext.evaluation.evaluated_model import EvaluatedModel
 from trl_ext.models.generation_defaults import without_generation_defaults
 from trl_ext.models.support import keep_4bit_layout, packing_obstacle
 from trl_ext.models.vllm_support import vllm_obstacle
-from trl_ext.overriding import overridden
 from trl_ext.random_state import torch_generators_kept
 from trl_ext.samplers.decoder import DecoderSampler
-from trl_ext.samplers.generate import GenerateSampler
+from trl_ext.samplers.generate import GenerateSampler, without_autocast_wrapper
 from trl_ext.samplers.logits_processor import LogitsProcessor
 from trl_ext.samplers.protocol import Sampler
 from trl_ext.samplers.vllm_colocated import ColocatedVLLMSampler
@@ -132,5 +131,4 @@ def _plain_model(model: Any) -> Iterator[Any]:
 
 def _without_trainers_autocast(model: Any) -> Any:
     """Training leaves autocast inside `forward`, where it would hand bfloat16 to a CPU's prepared float32 weights."""
-    is_wrapped = model.device.type == "cpu" and hasattr(model, "_original_forward")
-    return overridden(model, forward=model._original_forward) if is_wrapped else nullcontext()
+    return without_autocast_wrapper(model) if model.device.type == "cpu" else nullcontext()

@@ -71,7 +71,7 @@ class Recorder:
 
     def _record(self, wanted: Wanted, completion: Completion) -> Record:
         episode, tokens = completion.episode, completion.token_ids
-        if not self._has_env or episode is None:
+        if not self._has_env:
             reply, thinking = text_of(completion.reply), completion.still_thinking
             return Record(
                 *wanted, reply, None, len(tokens), completion.is_cut, still_thinking=thinking, token_ids=tokens

@@ -10,7 +10,7 @@ from trl_ext.collect.batch import Batch, Completion
 from trl_ext.collect.episode_config import EpisodeConfig
 from trl_ext.functional import reasoning_information
 from trl_ext.monitors.collapse import CollapseDetector
-from trl_ext.monitors.episodes import Successes, episode_of
+from trl_ext.monitors.episodes import Successes
 from trl_ext.monitors.monitor import BatchEvent, Monitor
 from trl_ext.monitors.reasoning_span import reasoning_span
 from trl_ext.monitors.rewards import group_spread
@@ -105,7 +105,7 @@ class CollapseMonitor(Monitor):
         return [(g, reasoning) for g, _, reasoning in placed if g in groups][: self.config.diagnostics_samples]
 
     def _first_reasoning(self, completion: Completion) -> Reasoning | None:
-        episode = episode_of(completion)
+        episode = completion.episode
         span = range(0) if episode.failure else reasoning_span(self.tokenizer, episode.turns[0])
         return (tuple(episode.tokens[: span.start]), episode.tokens[span.start : span.stop]) if span else None
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, override
 
-from trl_ext.collect.batch import Batch, Completion
+from trl_ext.collect.batch import Batch
 from trl_ext.collect.episode import Episode
 from trl_ext.monitors.monitor import BatchEvent, Monitor
 from trl_ext.monitors.reasoning_span import reasoning_span
@@ -24,7 +24,7 @@ class Successes:
     def of(self, event: BatchEvent) -> list[bool | None]:
         """For each row: `None` if its environment has never reported success, or if its episode failed in training."""
         env = self.has_one_env or event.is_training
-        seen = event.batch.gather(lambda c: (episode_of(c).name, episode_of(c).info.get("success"), c.has_failed))
+        seen = event.batch.gather(lambda c: (c.episode.name, c.episode.info.get("success"), c.has_failed))
         self._reporting |= {(env, name) for name, success, _ in seen if success is not None}
         return [
             None
@@ -50,10 +50,10 @@ class EpisodeMonitor(Monitor):
         is_due = self.every and not (event.is_training and event.generation % self.every)
         if is_due and self.reporter.is_main_process:
             name = f"{'train' if event.is_training else 'eval'}-{event.step:06d}.txt"
-            write_samples(self.folder / name, list(map(episode_of, event.batch.own.values())))
+            write_samples(self.folder / name, [each.episode for each in event.batch.own.values()])
 
     def _log(self, event: BatchEvent) -> None:
-        measured = event.batch.gather(lambda c: (episode_of(c).name, list(self._measures(episode_of(c)))))
+        measured = event.batch.gather(lambda c: (c.episode.name, list(self._measures(c.episode))))
         self._env_names |= {name for name, _ in measured if name}
         counts: Counter[str] = Counter()
         for (name, measures), success in zip(measured, self.successes.of(event), strict=True):
@@ -71,7 +71,7 @@ class EpisodeMonitor(Monitor):
             self.reporter.warn("An observation was cut at `max_observation_length` (see `episodes/observation_cut`).")
 
     def _pass_on_warnings(self, batch: Batch) -> None:
-        for warning in filter(None, batch.gather(lambda completion: episode_of(completion).info.get("warning"))):
+        for warning in filter(None, batch.gather(lambda completion: completion.episode.info.get("warning"))):
             self.reporter.warn(warning, key=warning.partition(":")[0])
 
     def _measures(self, episode: Episode) -> Iterator[tuple[str, float]]:
@@ -87,8 +87,3 @@ class EpisodeMonitor(Monitor):
             yield "reasoning_length", len(reasoning_span(self.tokenizer, turn))
             if "invalid_action" in turn.info:
                 yield "invalid_actions", float(turn.info["invalid_action"])
-
-
-def episode_of(completion: Completion) -> Episode:
-    assert completion.episode is not None
-    return completion.episode

@@ -8,7 +8,7 @@ from trl_ext.collect.batch import Completion
 from trl_ext.measures import problem_key
 from trl_ext.monitors.episodes import Successes
 from trl_ext.monitors.monitor import BatchEvent, Monitor
-from trl_ext.monitors.pass_rates import HeldOutSample, PassRates
+from trl_ext.monitors.pass_rates import READ_BY_VOTES, HeldOutSample, PassRates
 
 
 @dataclass(eq=False)
@@ -36,8 +36,10 @@ class PassAtKMonitor(Monitor):
         return metrics
 
     def _sample(self, completion: Completion) -> HeldOutSample:
-        if self.successes and (episode := completion.episode):
+        episode = completion.episode
+        if self.successes:
             key = problem_key(episode.options | {"noise_seed": None})
             return HeldOutSample(key, (), env=episode.name, failed=completion.has_failed)
         row = completion.row | {"still_thinking": completion.still_thinking}
-        return HeldOutSample(problem_key(completion.row), (), completion.reply, row)
+        columns = {name: row.get(name) for name in READ_BY_VOTES.values()}
+        return HeldOutSample(problem_key(episode.row), (), completion.reply, columns)

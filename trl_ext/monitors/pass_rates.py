@@ -20,7 +20,7 @@ _FORMAT_REWARDS = (REWARDS["think_format"], trl.rewards.think_format_reward)
 _GRADERS = (*(f for f in REWARDS.values() if f not in _FORMAT_REWARDS), trl.rewards.accuracy_reward)
 _GRADERS += (trl.rewards.reasoning_accuracy_reward,)
 _GOLDS_LISTED = 10
-_READ_BY_VOTES = {"prompts": "prompt", "options": "options", "still_thinking": "still_thinking"}
+READ_BY_VOTES = {"prompts": "prompt", "options": "options", "still_thinking": "still_thinking"}
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ class PassRates:
         correct = [is_correct(*pair, self._threshold) for pair in zip(rewards, successes, strict=True)]
         if self._env_reward is not None:
             return tally(rewards, correct, has_failures=any(sample.failed for sample in group))
-        columns = {name: [sample.row.get(column) for sample in group] for name, column in _READ_BY_VOTES.items()}
+        columns = {name: [sample.row.get(column) for sample in group] for name, column in READ_BY_VOTES.items()}
         return tally(rewards, correct, vote_labels(function, [sample.completion for sample in group], **columns))
 
 

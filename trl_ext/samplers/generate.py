@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, override
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from trl_ext.models.dropout import without_dropout
+from trl_ext.overriding import overridden
 from trl_ext.processes import ALONE, Processes
 from trl_ext.samplers.protocol import BlockingSampler, Request, Sample, Stops
 from trl_ext.samplers.shared_limit import answer_in_calls
@@ -29,9 +30,6 @@ class GenerateSampler(BlockingSampler):
     pad_to_multiple_of: int | None = None
     continuous_batching: Any = None
     """A `ContinuousBatchingConfig`, for `generate_batch` in place of `generate`."""
-
-    def __post_init__(self) -> None:
-        super().__init__()
 
     @override
     def answer(self, requests: Mapping[int, Request]) -> dict[int, Sample] | None:
@@ -63,13 +61,21 @@ class GenerateSampler(BlockingSampler):
         return output[:, width:].tolist()
 
     def _generate_continuously(self, model: Any, requests: Sequence[Request], config: Any) -> list[list[int]]:
-        outputs = model.generate_batch(
-            [list(request.context) for request in requests],
-            generation_config=config,
-            continuous_batching_config=self.continuous_batching,
-            progress_bar=False,
-        )
+        with without_autocast_wrapper(model):  # its cache has the weights' precision
+            outputs = model.generate_batch(
+                [list(request.context) for request in requests],
+                generation_config=config,
+                continuous_batching_config=self.continuous_batching,
+                progress_bar=False,
+            )
+        if error := next(filter(None, (output.error for output in outputs.values())), None):
+            raise RuntimeError(f"transformers' continuous batching failed: {error}")
         return [output.generated_tokens for output in outputs.values()]
+
+
+def without_autocast_wrapper(model: Any) -> AbstractContextManager[None]:
+    """accelerate puts autocast inside the `forward` of a model that it trains."""
+    return overridden(model, forward=model._original_forward) if hasattr(model, "_original_forward") else nullcontext()
 
 
 def _have_ended(requests: Sequence[Request], width: int, ids: Tensor, *_: Any, **__: Any) -> Tensor:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol, Self
 
@@ -77,11 +77,11 @@ class Sampler(Protocol):
         """The batch is over. Frees the memory that only sampling needs."""
 
 
+@dataclass(eq=False)
 class BlockingSampler(ABC):
     """A base for samplers that answer all of their waiting requests at once."""
 
-    def __init__(self) -> None:
-        self._waiting: dict[int, Request] = {}
+    _waiting: dict[int, Request] = field(default_factory=dict, init=False)
 
     def sync(self, version: int) -> None:  # noqa: B027  # most read the training model itself
         pass
@@ -97,4 +97,12 @@ class BlockingSampler(ABC):
         self._waiting = {}
 
     @abstractmethod
-    def answer(self, requests: Mapping[int, Request]) -> dict[int, Sample] | None: ...
+    def answer(self, requests: Mapping[int, Request]) -> dict[int, Sample] | None:
+        """A sample for each request. `None`, and not an empty result, says that no process has any."""
+
+
+def padded_support(candidates: Sequence[Sequence[int]]) -> np.ndarray:
+    support = np.full((len(candidates), max(map(len, candidates))), -1, dtype=np.int32)
+    for row, ids in zip(support, candidates, strict=True):
+        row[: len(ids)] = ids
+    return support

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from trl_ext.processes import Processes
-from trl_ext.samplers.protocol import Request, Sample
+from trl_ext.samplers.protocol import Request, Sample, padded_support
 
 type Complete = Callable[[Sequence[Request], int], Sequence[Sample]]
 """Samples at most so many tokens for each request. Every process joins every call, if only with no requests."""
@@ -46,10 +46,3 @@ def _joined(first: Sample, second: Sample) -> Sample:
     if first.support_ids is not None and second.support_ids is not None:
         support_ids = padded_support([*first.support_ids.tolist(), *second.support_ids.tolist()])
     return Sample(first.token_ids + second.token_ids, sampler_logps=logps, support_ids=support_ids)
-
-
-def padded_support(candidates: Sequence[Sequence[int]]) -> np.ndarray:
-    support = np.full((len(candidates), max(map(len, candidates))), -1, dtype=np.int32)
-    for row, ids in zip(support, candidates, strict=True):
-        row[: len(ids)] = ids
-    return support

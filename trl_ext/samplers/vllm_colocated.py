@@ -9,8 +9,7 @@ import numpy as np
 import torch.distributed as dist
 
 from trl_ext.processes import ALONE, Processes
-from trl_ext.samplers.protocol import BlockingSampler, Request, Sample
-from trl_ext.samplers.shared_limit import padded_support
+from trl_ext.samplers.protocol import BlockingSampler, Request, Sample, padded_support
 
 type _Asked = tuple[list[int], int, list[int], list[str]]
 """A request as it travels between processes: its context, length limit, stop tokens and stop strings."""
@@ -29,9 +28,6 @@ class ColocatedVLLMSampler(BlockingSampler):
     processes: Processes = ALONE
     tensor_parallel_group: Any = None
     """The processes that hold parts of this engine. Each must put all of their requests to it."""
-
-    def __post_init__(self) -> None:
-        super().__init__()
 
     @override
     def sync(self, version: int) -> None:

@@ -10,9 +10,10 @@ from typing import Any, override
 import numpy as np
 
 from trl_ext.processes import ALONE, Processes
-from trl_ext.samplers.protocol import BlockingSampler, Request, Sample
-from trl_ext.samplers.shared_limit import answer_in_calls, padded_support
+from trl_ext.samplers.protocol import BlockingSampler, Request, Sample, padded_support
+from trl_ext.samplers.shared_limit import answer_in_calls
 
+_LOWEST_TEMPERATURE = 1e-5
 _RETRY_BACKOFF_SECONDS = 0.5  # the client's five retries then take 15 s, not a minute
 
 
@@ -26,10 +27,7 @@ class VLLMServerSampler(BlockingSampler):
     load_weights: Callable[[int], None] = lambda version: None
     processes: Processes = ALONE
     returns_support: bool = False
-
-    def __post_init__(self) -> None:
-        super().__init__()
-        self._version: int | None = None
+    _version: int | None = None
 
     @override
     def sync(self, version: int) -> None:
@@ -52,7 +50,9 @@ class VLLMServerSampler(BlockingSampler):
         return [sample for owner, sample in zip(owners, samples, strict=True) if owner == own]
 
     def _ask(self, contexts: Sequence[list[int]], limit: int, stops: dict[str, Any]) -> list[Sample]:
-        repeats = math.gcd(*(len(list(same)) for _, same in groupby(contexts)))  # a group's prompt is sent once
+        # A group's prompt is sent once, but vLLM refuses to give several greedy samples of one prompt.
+        is_greedy = self.params["temperature"] < _LOWEST_TEMPERATURE
+        repeats = 1 if is_greedy else math.gcd(*(len(list(same)) for _, same in groupby(contexts)))
         with server_faults_explained(self.client, self._version):
             output = self.client.generate(
                 list(contexts[::repeats]),

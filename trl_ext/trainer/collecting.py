@@ -15,12 +15,13 @@ from trl_ext.collect.env_pool import EnvPool
 from trl_ext.collect.episode import Episode
 from trl_ext.collect.failures import FailureLimit
 from trl_ext.collect.multi_turn import MultiTurn
-from trl_ext.collect.reward_functions import RewardFunctions, RewardModel, Score, env
+from trl_ext.collect.reward_functions import RewardFunctions, RewardModel, Score, checked_scores, env
 from trl_ext.collect.seeds import held_out_episode, training_episode
 from trl_ext.collect.single_turn import SingleTurn
 from trl_ext.envs.protocol import Env
 from trl_ext.errors import InputError
 from trl_ext.learn.advantages import with_grpo_advantages
+from trl_ext.overriding import overridden
 from trl_ext.plugin import History
 from trl_ext.trainer.sampling import reply_limits
 from trl_ext.trainer.trl_adapter import is_overridden, sampled_by_trl, trl_sampling_reason
@@ -107,8 +108,14 @@ def _collector(trainer: Any, purpose: str, row: Mapping[str, Any]) -> Collector:
 
 
 def _rewards(trainer: Any) -> Score:
-    def with_override(rows: list[dict[str, Any]], replies: list[Any], ids: list[list[int]], _: bool) -> Tensor:
-        return trainer._calculate_rewards(rows, [row["prompt"] for row in rows], replies, ids).float().cpu()
+    def with_override(rows: list[dict[str, Any]], replies: list[Any], ids: list[list[int]], failed: bool) -> Tensor:
+        functions = [env if failed and not isinstance(each, nn.Module) else each for each in trainer.reward_funcs]
+        with overridden(trainer, reward_funcs=functions):
+            rewards = trainer._calculate_rewards(rows, [row["prompt"] for row in rows], replies, ids).float().cpu()
+        prompts = trainer._processes.gather([row["prompt"] for row in rows])
+        for name, values in zip(trainer.reward_func_names, rewards.T.tolist(), strict=True):
+            checked_scores(name, values, prompts, first_row=0)
+        return rewards
 
     if is_overridden(trainer, "_calculate_rewards"):
         return with_override

@@ -68,6 +68,9 @@ class GRPOTrainer(trl.GRPOTrainer):
     """
 
     _tag_names = [*trl.GRPOTrainer._tag_names, "trl-ext"]  # noqa: RUF012
+    _rows_before = 0
+    _collected: Batch | None = None
+    """These two pass through a subclass's `_generate_and_score_completions`, whose signature has no room for them."""
 
     def __init__(
         self,
@@ -88,7 +91,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         plugins = plugins or ()
         if not isinstance(plugins, Sequence):
             raise InputError(f"`plugins` takes a list: write `plugins=[{plugins!r}]`.")
-        if type(self)._compute_loss is not trl.GRPOTrainer._compute_loss:
+        if trl_adapter.is_overridden(self, "_compute_loss"):
             raise InputError(
                 f"{type(self).__name__} overrides `_compute_loss`, which here sees regrouped rows and no token ids. "
                 "Write the change as a plugin, or subclass `trl.GRPOTrainer`."
@@ -147,7 +150,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._unrecorded: list[tuple[Sequence[Rollout], Tensor]] = []
         self._sampled_entropy: dict[str, float | None] = {}
         set_up.add_monitors(self, eval_env is None, pass_reward, pass_threshold)
-        if type(self).compute_loss is not GRPOTrainer.compute_loss:
+        if trl_adapter.is_overridden(self, "compute_loss", GRPOTrainer):
             self._reporter.warn("`compute_loss` is overridden. It is called for each pass, not for each micro-batch.")
         for name, need in self.args.unused_settings(env is not None) if hasattr(args, "unused_settings") else ():
             self._reporter.warn(f"`{name}` has no effect without `{need}`.")
@@ -239,16 +242,18 @@ class GRPOTrainer(trl.GRPOTrainer):
     # From rows to a planned batch
 
     def _collect(self, rows: list[dict[str, Any]], rows_before: int = 0) -> Batch:
-        self._rows_before = rows_before
+        self._rows_before, self._collected = rows_before, None
         if trl_adapter.is_overridden(self, "_generate_and_score_completions", GRPOTrainer):
-            return trl_adapter.from_trl_batch(self._generate_and_score_completions(rows))
+            return trl_adapter.from_trl_batch(self._generate_and_score_completions(rows), self._collected)
         return collecting.collected(self, rows, rows_before)
 
     @override
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
         """Called only by a subclass that overrides it."""
-        batch, device = collecting.collected(self, inputs, self._rows_before), self.accelerator.device
-        return trl_adapter.as_trl_batch(batch, self._tokenizer.pad_token_id, self.mask_truncated_completions, device)
+        self._collected = batch = collecting.collected(self, inputs, self._rows_before)
+        self._logs = trl_adapter.as_trl_logs(batch, self.reward_func_names)
+        pad_id, device = self._tokenizer.pad_token_id, self.accelerator.device
+        return trl_adapter.as_trl_batch(batch, pad_id, self.mask_truncated_completions, device)
 
     def _plan(self, rows: list[dict[str, Any]]) -> tuple[Batch, RolloutBatch]:
         is_training = self.model.training

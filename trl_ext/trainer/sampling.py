@@ -62,6 +62,8 @@ def reply_limits(trainer: Any, template: ChatTemplate, stop_ids: tuple[int, ...]
     else:
         chosen, config = {}, _resolved_generation_config(trainer)
         most, ids, strings = config.max_new_tokens, config.eos_token_id, config.stop_strings
+    if not most and "max_length" in (trainer.args.generation_kwargs or {}):
+        raise InputError("`generation_kwargs` has `max_length`, which counts padding. Set `max_completion_length`.")
     if not (most or trainer._context_length):
         raise InputError("Set `max_completion_length`, since the model states no context length.")
     ids = [*_as_list(ids), *(() if chosen.get("ignore_eos") else stop_ids)]

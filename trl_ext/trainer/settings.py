@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import trl
-
 from trl_ext.collect.episode_config import EpisodeConfig
 from trl_ext.envs.factory import require_factory
 from trl_ext.errors import InputError, require_choice
@@ -11,7 +9,7 @@ from trl_ext.learn.objective import AVERAGE_BY_LOSS_TYPE
 from trl_ext.learn.stages import Stages
 from trl_ext.models.scoring import Scorer
 from trl_ext.models.support import packing_obstacle
-from trl_ext.trainer.trl_adapter import trl_sampling_reason
+from trl_ext.trainer.trl_adapter import is_overridden, trl_sampling_reason
 
 _REGROUPING_STAGES = ("choose", "screen", "extend", "select")
 
@@ -54,8 +52,7 @@ def check_settings(trainer: Any, stages: Stages) -> None:
 
 
 def _loads_in_its_own_way(trainer: Any) -> bool:
-    methods = ("_get_train_sampler", "get_train_dataloader")
-    return any(getattr(type(trainer), name) is not getattr(trl.GRPOTrainer, name) for name in methods)
+    return is_overridden(trainer, "_get_train_sampler") or is_overridden(trainer, "get_train_dataloader")
 
 
 def _check_episode_settings(trainer: Any) -> None:

@@ -14,15 +14,15 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trl_ext.collect.batch import Batch, Completion, Sampled
 from trl_ext.collect.collector import Collector
+from trl_ext.collect.episode import Episode
 from trl_ext.data.checks import check_text_only, refuse_images
 from trl_ext.errors import InputError
 from trl_ext.overriding import overridden
 from trl_ext.rollout import Rollout
-from trl_ext.samplers.shared_limit import padded_support
+from trl_ext.samplers.protocol import padded_support
 from trl_ext.trainer.distributed import let_fsdp_generate
 
 _SAMPLING_METHODS = ("_generate", "_generate_single_turn", "_tokenize_prompts")
-_OURS = "trl_ext_batch"
 
 
 def is_overridden(trainer: Any, method: str, base: type = trl.GRPOTrainer) -> bool:
@@ -66,7 +66,8 @@ def sampled_by_trl(trainer: Any, collector: Collector, rows: list[dict[str, Any]
         columns = {name: values[index] if isinstance(values, list) else values for name, values in extras.items()}
         row = rows[index] | columns | {"prompt": prompts[index]}
         thinking = trainer._parser.still_thinking(prompt_ids[index], ids)
-        completions.append(Completion(row, replies[index], list(ids), rollout, ids[-1] not in endings, thinking))
+        is_cut, episode = ids[-1] not in endings, Episode(rows[index])
+        completions.append(Completion(row, replies[index], list(ids), rollout, is_cut, thinking, episode))
     return Sampled(collector.problems(rows, prompt_ids, group_size), completions)
 
 
@@ -126,18 +127,27 @@ def as_trl_batch(batch: Batch, pad_id: int, masks_cut_replies: bool, device: tor
         tensors["tool_mask"] = padded([r.action_mask.long() for r in rollouts], 1)
     if all(r.sampler_logps is not None for r in rollouts):
         tensors["sampling_per_token_logps"] = padded([r.sampler_logps for r in rollouts])  # type: ignore[misc]
-    return {name: tensor.to(device) for name, tensor in tensors.items()} | {_OURS: batch}
+    return {name: tensor.to(device) for name, tensor in tensors.items()}
 
 
-def from_trl_batch(tensors: Mapping[str, Any]) -> Batch:
+def as_trl_logs(batch: Batch, reward_names: Sequence[str]) -> dict[str, Any]:
+    """Every process's rows, where a subclass finds their rewards in TRL."""
+    prompts, replies = zip(*batch.gather(lambda each: (each.row["prompt"], each.reply)), strict=True)
+    logs = {"prompt": list(prompts), "completion": list(replies), "advantages": [r.advantage for r in batch.rollouts]}
+    return logs | {
+        "rewards": dict(zip(reward_names, batch.rewards.T.tolist(), strict=True)),
+        "extra": defaultdict(list),
+    }
+
+
+def from_trl_batch(tensors: Mapping[str, Any], batch: Batch | None) -> Batch:
     """With the advantages and the masks as a subclass has left them."""
     complaint = InputError(
         "A subclass's `_generate_and_score_completions` may change the advantages and the masks of what its parent "
-        "returns, but must keep its rows, their tokens and its other keys. To add or drop rows, write a plugin."
+        "returns, but must keep its rows and their tokens. To add or drop rows, write a plugin."
     )
-    if _OURS not in tensors or len(tensors["advantages"]) != len(tensors[_OURS].own):
+    if batch is None or len(tensors["advantages"]) != len(batch.own):
         raise complaint
-    batch: Batch = tensors[_OURS]
     masks = (tensors["completion_mask"] * tensors.get("tool_mask", 1)).bool().cpu()
     changes = []
     for completion, ids, mask, advantage in zip(
