@@ -42,6 +42,8 @@ def without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
 def _holds_secret(name: Any, value: Any) -> bool:
     if isinstance(value, dict):
         return any(_holds_secret(*item) for item in value.items())
+    if isinstance(value, list):
+        return any(_holds_secret(name, item) for item in value)
     return isinstance(value, str) and bool(_SECRET_NAME.fullmatch(str(name).lower()) or _has_url_credentials(value))
 
 
@@ -52,4 +54,6 @@ def _has_url_credentials(text: str) -> bool:
 def _replaced(name: Any, value: Any, replace: Callable[[str], Any]) -> Any:
     if not _holds_secret(name, value):
         return value
+    if isinstance(value, list):
+        return [_replaced(name, item, replace) for item in value]
     return {k: _replaced(k, v, replace) for k, v in value.items()} if isinstance(value, dict) else replace(value)

@@ -134,6 +134,21 @@ def test_an_identity_follows_the_code_and_not_its_layout_or_the_version_of_pytho
     assert identity(first) == identity(third) != identity(second)
 
 
+def test_an_objects_identity_follows_its_settings_and_not_its_counters_or_keys():
+    class Judge:
+        def __init__(self, threshold, api_key="first"):
+            self.threshold, self.api_key, self.calls = threshold, api_key, 0
+
+        def __call__(self, score):
+            self.calls += 1
+            return score > self.threshold
+
+    used = Judge(0.5, api_key="second")
+    used(1.0)
+    assert identity(Judge(0.5)) == identity(used) != identity(Judge(0.9))
+    assert identity(Judge(0.5).__call__) != identity(Judge(0.9).__call__)
+
+
 def test_an_identity_ignores_what_a_tool_remembers():
     search = cached(BM25Search(crate_passages()))
     unused = identity(lambda: search("crate"))

@@ -15,6 +15,8 @@ from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
 
+from trl_ext.secret_settings import without_secrets
+
 _DIGITS = 12
 
 
@@ -59,8 +61,10 @@ def is_known_by_name_alone(stored: str, current: str, is_old_folder: bool) -> bo
 def _parts(value: Any, depth: int) -> list[Any]:
     if isinstance(value, partial):
         return [_shown(each, depth) for each in (value.func, value.args, value.keywords)]
+    attributes = {}
     if callable(value) and not inspect.isfunction(value):  # a method, or an object that is called
-        value = value.__func__ if inspect.ismethod(value) else type(value).__call__
+        owner, value = (value.__self__, value.__func__) if inspect.ismethod(value) else (value, type(value).__call__)
+        attributes = _fixed_attributes(owner)
     if not inspect.isfunction(value):
         return []
     if value.__globals__.get("__name__") == "trl_ext.tools.cache":  # what it remembers is no setting
@@ -73,7 +77,18 @@ def _parts(value: Any, depth: int) -> list[Any]:
     assigned = _variables(value.__code__, "STORE_GLOBAL", "STORE_DEREF")
     variables = {name: value.__globals__[name] for name in used} | enclosed
     settings = {k: v for k, v in variables.items() if k not in assigned and not isinstance(v, list | dict | set)}
+    settings |= {f".{name}": setting for name, setting in attributes.items()}
     return [_shown(each, depth) for each in (value.__code__, value.__defaults__, value.__kwdefaults__, settings)]
+
+
+def _fixed_attributes(owner: Any) -> dict[str, Any]:
+    """An object's plain values that only its constructor sets, as the threshold in `Judge(0.5)`."""
+    methods = inspect.getmembers_static(type(owner), inspect.isfunction)
+    assigned = {
+        each for name, method in methods if "init__" not in name for each in _variables(method.__code__, "STORE_ATTR")
+    }
+    values = getattr(owner, "__dict__", {}).items()
+    return without_secrets({k: v for k, v in values if k not in assigned and isinstance(v, str | int | float)})
 
 
 def _enclosed(function: FunctionType) -> dict[str, Any]:
