@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +14,22 @@ pytest.register_assert_rewrite("against_stock", "formula", "same_replies")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+# They start processes or kernels, or train for many steps.
+NOT_QUICK = re.compile(
+    r"test_(processes|resume.*|start_methods|cli|notebooks|studies|benchmarks|gpu_benchmark|control_games|episodes|rapo"
+    r"|starpo|combinations|search.*|python_tool|strict_device|lora|rewards_limits|dynamic_sampling|step_buffer|hub)"
+)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    """The quick tier is the first case of each test, outside the slow files."""
+    for item in {(item.path, item.originalname): item for item in reversed(items)}.values():
+        is_apart = item.get_closest_marker("slow") or item.get_closest_marker("vllm")
+        if not is_apart and not NOT_QUICK.fullmatch(item.path.stem):
+            item.add_marker("quick")
 
 
 def pytest_collection_finish():

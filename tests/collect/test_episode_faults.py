@@ -11,7 +11,7 @@ from small_envs import SAMPLERS, Digits, build, play, rollouts_of, scripted
 from tiny_models import TEXT
 from transformers import AutoModelForSequenceClassification
 
-from trl_ext import ExternalTraces, GRPOTrainer, InputError, training_states
+from trl_ext import ExternalTraces, InputError, training_states
 from trl_ext.envs import Mix, ReasoningReward, Sokoban, TextGame
 
 
@@ -91,7 +91,7 @@ def test_a_reward_model_runs_even_if_every_episode_failed(tiny):
 
 def test_a_model_that_is_yet_to_be_sharded_cannot_play(tiny, monkeypatch):
     trainer = build(tiny()).trainer
-    monkeypatch.setattr(GRPOTrainer, "_is_sharded", True)
+    monkeypatch.setattr("trl_ext.trainer.distributed.is_sharded", lambda _: True)
     with pytest.raises(InputError, match="Launch with DDP"):
         next(trainer.play([{}]))
 

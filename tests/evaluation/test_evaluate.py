@@ -211,15 +211,18 @@ def test_a_system_prompt_is_a_setting_and_not_another_problem(tiny):
 def test_a_given_template_opens_the_reasoning_and_only_those_who_close_it_vote(tiny):
     tokenizer = make_tokenizer("12")
     tokenizer.add_tokens(["<think>"])
-    tokenizer.add_tokens(["</think>"], special_tokens=True)  # so the saved text lacks it
+    tokenizer.add_tokens(["</think>"], special_tokens=True)  # which decoding would drop
     tokenizer.chat_template = None
     Path("t.jinja").write_text("{{ messages[0].content }}{{ opening }}")
     options = {"tokenizer": tokenizer, "reward": math_reward, "num_samples": 200, "max_completion_length": 2}
     options |= {"batch_size": 400, "chat_template_kwargs": {"opening": "<think>"}}
-    rows = [{"prompt": [{"role": "user", "content": "1"}], "answer": answer} for answer in "12"]
-    found = run(tiny(alphabet="12ab"), rows, chat_template_path="t.jinja", **options)
-    assert {record["still_thinking"] for record in saved() if record["reward"]} == {False}
-    assert found["maj@200"].value > 0
+    rows = [{"prompt": [{"role": "user", "content": "1"}], "answer": "1"}]
+    flat = tiny(alphabet="12ab", initializer_range=0.01)
+    found = run(flat, rows, chat_template_path="t.jinja", **options)
+    assert {record["completion"] for record in saved() if record["reward"]} == {"</think>1"}
+    counts = Counter(record["completion"] for record in saved())
+    lead = counts["</think>1"] - counts["</think>2"]
+    assert found["maj@200"].value == (0.5 if lead == 0 else lead > 0)
     assert tokenizer.chat_template is None
 
 
@@ -358,7 +361,7 @@ def test_success_decides_in_an_environment_and_each_episode_has_its_own_noise(ti
         ({"chat_template_kwargs": {"enable_thinking": False}}, "template does not read"),
         ({"chat_template_path": "nowhere.jinja"}, "must be a Jinja file"),
         ({"reward": "maths"}, "Did you mean `math`"),
-        ({"reward": lambda completions, **_: [1.0]}, "gave 1 values"),
+        ({"reward": lambda completions, **_: [1.0]}, "must return 8 finite numbers"),
         ({"reward": lambda completions, **_: ["1"] * len(completions)}, "finite numbers"),
         ({"reward": lambda completions, **_: [None] * len(completions)}, "scored no sample"),
         ({"reward": lambda completions, solution, **_: []}, "needs a column `solution`"),

@@ -185,7 +185,7 @@ def test_a_recipe_turns_it_on(tiny):
     main(["train", "cpu/grpo", *flags.split(), "--dynamic_sampling", "--max_batches", "2"])
     assert json.loads(Path("out/trainer_state.json").read_text())["log_history"][0]["dynamic/batches"] == 2
     with pytest.raises(SystemExit, match="need `dynamic_sampling"):
-        main(["train", "cpu/grpo", *flags.split(), "--max_batches", "2"])
+        main(["train", "cpu/grpo", *flags.split(), "--max_batches", "2", "--output_dir", "other"])
 
 
 class OwnSampler(GRPOTrainer):

@@ -69,7 +69,7 @@ def test_a_recipes_adapter_takes_the_fast_paths(tiny, fast_paths, layer, bf16):
     decoder, packs = fast_paths
     assert decoder.call_count == 2
     assert packs.called
-    assert layer_kinds(decoder.call_args.args[1]) == {layer}
+    assert layer_kinds(decoder.call_args.args[0]._model) == {layer}
     saved = PeftModel.from_pretrained(load_model(tiny(alphabet=TEXT, **WIDE)), "out")
     assert all(weight.any() for name, weight in saved.named_parameters() if "lora_B" in name)
 

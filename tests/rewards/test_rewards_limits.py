@@ -155,6 +155,6 @@ def test_any_text_may_be_a_reply_or_a_gold(text, form):
 
 
 def test_eight_power_towers_in_a_batch_of_64():
-    completions = [r"\boxed{9^{9^{9^{9}}}}" if n % 8 == 0 else rf"\boxed{{\sqrt{{{n * n}}}}}" for n in range(64)]
-    rewards = math_reward(completions, [str(n) for n in range(64)], seconds_per_answer=1)
+    completions = [r"\boxed{9^{9^{9^{9}}}}" if n % 8 == 0 else rf"\boxed{{\sqrt{{2}} + {n}}}" for n in range(64)]
+    rewards = math_reward(completions, [rf"{n} + \sqrt{{2}}" for n in range(64)], seconds_per_answer=1)
     assert rewards == [float(n % 8 > 0) for n in range(64)]

@@ -140,7 +140,8 @@ def test_the_model_arrives_and_nothing_private_does(tiny, hub, strategy, lora):
     assert_published()
 
     assert not leaked(hub)
-    weights = {"adapter_config.json", "adapter_model.safetensors"} if lora else {"config.json", "model.safetensors"}
+    adapter = {"adapter_config.json", "adapter_base.json", "adapter_model.safetensors"}
+    weights = adapter if lora else {"config.json", "model.safetensors"}
     others = {"README.md", "chat_template.jinja", "tokenizer.json", "tokenizer_config.json"}
     published = {path.name for path in hub.folder.iterdir()} - {"generation_config.json"}
     assert published == weights | others | CHECKPOINTS[strategy]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -165,7 +166,7 @@ def test_a_reward_that_raises_on_one_machine_ends_both(tiny):
     for status, output in machines:
         assert status != 0
         assert "no such answer" in output
-    assert "failed on process 1: KeyError" in machines[0][1]
+    assert re.search("Process 1 failed: The reward function .* raised KeyError", machines[0][1])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Slurm runs on Linux")
