@@ -1,7 +1,9 @@
 import gc
 import os
 import re
+import signal
 from functools import cache
+from itertools import filterfalse
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ from hypothesis import settings
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and tests run side by side
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and tests send it
 
 pytest.register_assert_rewrite("against_stock", "formula", "same_replies")
 
@@ -23,9 +26,24 @@ NOT_QUICK = re.compile(
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run every case of each grid, and the long kills")
+
+
+def is_left_to_exhaustive_runs(item):
+    """A grid keeps its diagonals, on which every value of each parameter is tried."""
+    if item.get_closest_marker("grid"):
+        axes = [(mark.args[0], list(mark.args[1])) for mark in item.iter_markers("parametrize")]
+        return sum(values.index(item.callspec.params[name]) for name, values in axes) % min(len(v) for _, v in axes) > 0
+    return item.get_closest_marker("exhaustive") is not None
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses
-def pytest_collection_modifyitems(items):
-    """The quick tier is the first case of each test, outside the slow files."""
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(items=list(filter(is_left_to_exhaustive_runs, items)))
+        items[:] = filterfalse(is_left_to_exhaustive_runs, items)
+    # The quick tier is the first case of each test, outside the slow files.
     for item in {(item.path, item.originalname): item for item in reversed(items)}.values():
         is_apart = item.get_closest_marker("slow") or item.get_closest_marker("vllm")
         if not is_apart and not NOT_QUICK.fullmatch(item.path.stem):

@@ -40,5 +40,5 @@ jobs:
         if: github.event_name == 'schedule' || inputs.newest_trl
         run: |
           .ci/admit-newest-trl
-          echo "PYTEST_ADDOPTS=--deselect tests/trainer/test_bad_input.py::test_an_unsupported_trl_version" >> "$GITHUB_ENV"
+          echo "PYTEST_ADDOPTS=--exhaustive --deselect tests/trainer/test_bad_input.py::test_an_unsupported_trl_version" >> "$GITHUB_ENV"
       - run: .ci/run

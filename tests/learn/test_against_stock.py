@@ -26,6 +26,7 @@ async def parity(completion_ids, **_):
     ],
     ids=str,
 )
+@pytest.mark.grid
 def test_loss_types(tiny, loss_type, options):
     assert_same_training(tiny(), loss_type=loss_type, **options)
 

@@ -38,6 +38,7 @@ class Spy(Plugin):
 @pytest.mark.parametrize(
     "options", [{"loss_type": "grpo"}, {"beta": 0.1, "num_iterations": 2, "max_steps": 4}], ids=str
 )
+@pytest.mark.grid
 def test_gradient(tiny, names, options):
     result = train(tiny(), plugins=plugins(names), **{"max_steps": 3, **options})
     meaning = {key: value for name in names for key, value in METHODS[name][1].items()}
@@ -57,6 +58,7 @@ def test_the_order_of_the_list_does_not_matter(tiny):
 
 @every_set
 @pytest.mark.parametrize("missing", [None, math.nan])
+@pytest.mark.grid
 def test_unscored_rows_stay_out_of_baseline_buffer_and_loss(tiny, names, missing):
     calls, spy = itertools.count(), Spy()
     score = lambda ids, _: missing if next(calls) % 4 == 2 else checksum_reward(ids, False)  # noqa: E731
@@ -81,6 +83,7 @@ def test_an_infinite_reward_is_an_error(tiny, names):
 
 @every_set
 @pytest.mark.parametrize("scale_rewards", ["group", "batch", "none"])
+@pytest.mark.grid
 def test_sums_that_differ_only_by_rounding_give_no_gradient(tiny, names, scale_rewards):
     parts = torch.tensor([[0.1, 0.7, 0.1], [0.3, 0.3, 0.3], [0.2, 0.2, 0.5], [0.9, 0.0, 0.0]] * 4)
     assert len(set(parts.sum(1).tolist())) > 1

@@ -32,6 +32,7 @@ def assert_matches_formula(folder, architecture="llama", lora=False, **options):
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)
 @pytest.mark.parametrize("architecture", MAIN_ARCHITECTURES)
+@pytest.mark.grid
 def test_every_loss_type(tiny, architecture, loss_type, variant):
     options = {"loss_type": loss_type, "learning_rate": 0.002 if loss_type == "luspo" else 0.02, **VARIANTS[variant]}
     assert_matches_formula(tiny(architecture), architecture, **options)

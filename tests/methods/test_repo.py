@@ -104,6 +104,7 @@ def test_matches_the_authors_vectors(tiny, case, monkeypatch):
 
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)
 @pytest.mark.parametrize("options", [{}, {"beta": 0.2, "num_iterations": 2, "max_steps": 4}], ids=str)
+@pytest.mark.grid
 def test_gradient_of_each_loss_type(tiny, loss_type, options):
     options = {"max_steps": 3, "learning_rate": 0.002 if loss_type == "luspo" else 0.02, **options}
     options |= ONE_MICRO_BATCH if loss_type == "bnpo" else {}

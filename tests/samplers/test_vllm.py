@@ -78,6 +78,7 @@ def assert_in_sync(result):
 
 @pytest.mark.parametrize("adapter", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("method", OPTIONS)
+@pytest.mark.grid
 def test_every_method_trains(model, method, adapter, caplog):
     result = train(model, **COLOCATED | (lora() if adapter else {}) | OPTIONS[method]())
     assert_in_sync(result)

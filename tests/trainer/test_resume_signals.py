@@ -46,7 +46,7 @@ class Faults(TrainerCallback, Plugin):
 
     def at(self, place):
         if place == self.place and self.run.step() == self.step:
-            self.place = None
+            self.place = self.step = None
             self.action()
 
     def score(self, ids, flat):
@@ -226,7 +226,7 @@ def test_sigterm_at_a_few_random_moments(tiny, count, method):
     assert_survives_sigterm(count, tiny(), method, kills=2)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("method", ["grpo", "combined", "starpo", "dynamic", "rapo"])
 @pytest.mark.parametrize("count", [1, 2])
 def test_sigterm_at_twenty_random_moments(tiny, count, method):
@@ -242,8 +242,8 @@ DEEPSPEED["deepspeed"] |= dict.fromkeys(("train_micro_batch_size_per_gpu", "grad
     ("sharding", "failing"),
     [
         ({}, [1]),
-        pytest.param(FSDP, [0, 1], marks=pytest.mark.slow),
-        pytest.param(DEEPSPEED, [0, 1], marks=pytest.mark.slow),
+        pytest.param(FSDP, [0, 1], marks=pytest.mark.exhaustive),
+        pytest.param(DEEPSPEED, [0, 1], marks=pytest.mark.exhaustive),
     ],
     ids=["ddp", "fsdp", "deepspeed"],
 )
@@ -260,7 +260,7 @@ def test_a_signal_to_one_of_two_processes_and_then_an_error(tiny, sharding, fail
     assert_identical(final_weights(2, tiny(), "repo", options, **job), unbroken)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_large_critic_is_copied_by_one_process_and_saved_by_both(tiny):
     options = NO_SAVES | {"large_plugins": True, "gradient_accumulation_steps": 2, "num_iterations": 1, "max_steps": 3}
     unbroken = final_weights(2, tiny(), "starpo", options)
@@ -269,7 +269,7 @@ def test_a_large_critic_is_copied_by_one_process_and_saved_by_both(tiny):
     assert_identical(final_weights(2, tiny(), "starpo", options), unbroken)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_error_on_one_sharded_process_ends_both_without_a_checkpoint(tiny):
     codes, _ = live(2, tiny(), "grpo", FSDP | SHORT, ("alone", 1, [1]))
     assert (codes, folders()) == ([1, 1], [])
