@@ -2,9 +2,11 @@ import gc
 import os
 import re
 import signal
+from contextlib import nullcontext
 from functools import cache
 from itertools import filterfalse
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -73,6 +75,14 @@ def tiny(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _environment_restored(request):
+    """TRL and DeepSpeed set `RANK` and the like, and a later test's script would take itself for a distributed run."""
+    keeps_process_group = request.node.get_closest_marker("vllm")
+    with nullcontext() if keeps_process_group else mock.patch.dict(os.environ):
+        yield
 
 
 _SAMPLES = Path(os.environ["TRL_EXT_SAMPLE_DATA"]).resolve() if os.environ.get("TRL_EXT_SAMPLE_DATA") else None
