@@ -42,7 +42,6 @@ class ValueModel:
         accelerator = scorer.accelerator
         self._scorer, self._planner, self._max_grad_norm = scorer, planner, args.max_grad_norm or torch.inf
         self._processes = Processes(accelerator.process_index, accelerator.num_processes)
-        self._is_alone = accelerator.num_processes == 1
         causal_lm = scorer.causal_lm(policy)
         will_be_sharded = accelerator.distributed_type in ("FSDP", "DEEPSPEED")
         shared = {id(w): w for w in causal_lm.parameters() if not (w.requires_grad or will_be_sharded)}
@@ -50,7 +49,7 @@ class ValueModel:
         if will_be_sharded:  # only the first process may have loaded the weights
             move = backbone.to_empty if backbone.device.type == "meta" else backbone.to
             move(device=accelerator.device)
-            for tensor in [] if self._is_alone else [*backbone.parameters(), *backbone.buffers()]:
+            for tensor in [] if self._processes.count == 1 else [*backbone.parameters(), *backbone.buffers()]:
                 dist.broadcast(tensor.data, 0)
         elif backbone.device.type == "cpu" and not hasattr(policy, "hf_device_map"):
             backbone.to(accelerator.device)  # under `bf16_full_eval`, transformers moves the policy only later
@@ -79,7 +78,7 @@ class ValueModel:
         for weight, gradient in zip(self._weights.values(), gradients, strict=True):
             weight.grad = gradient
         values = self._run(rollouts, loss)
-        for gradient in [] if self._is_alone else gradients:
+        for gradient in [] if self._processes.count == 1 else gradients:
             dist.all_reduce(gradient)
         norm = nn.utils.clip_grad_norm_(self._weights.values(), self._max_grad_norm)
         if norm.isfinite():

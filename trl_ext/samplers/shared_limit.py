@@ -21,9 +21,8 @@ def answer_in_calls(
     waiting, was_called = dict(requests), False
     while sizes := processes.gather([(each.max_tokens, len(each.context)) for each in waiting.values()]):
         most, longest = map(max, zip(*sizes, strict=True))
-        limit = int(
-            min(most, (context_length or math.inf) - longest)
-        )  # no row may pass the context, even if it is over
+        # No row may pass the context, even if it is over.
+        limit = int(min(most, (context_length or math.inf) - longest))
         parts, was_called = complete(list(waiting.values()), limit), True
         for key, part in zip(list(waiting), parts, strict=True):
             if not part.token_ids:

@@ -35,7 +35,7 @@ def undo_evaluation_set_up(trainer: Any) -> None:
             "DeepSpeed cannot train after `evaluate()`, which sets it up for inference. Set `eval_on_start=True` "
             "in place of that call."
         )
-    if trainer.accelerator.num_processes > 1 and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
+    if trainer.accelerator.num_processes > 1 and not is_sharded(trainer.accelerator):
         trainer.model_wrapped = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
         trainer.model._is_accelerate_prepared = False
 

@@ -15,6 +15,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from trl_ext.errors import printable
 from trl_ext.models import adapter_base
+from trl_ext.overriding import overridden
 from trl_ext.plugin import Paper, Plugin
 
 _MODEL_FILES = (
@@ -41,11 +42,8 @@ def listed_uploads_only(model: Any, processor: Any) -> Iterator[None]:
         further = _CHECKPOINT_FILES if options.get("path_in_repo") else ("README.md",)
         return upload(**options | {"allow_patterns": [*_model_patterns(model, processor), *further]})
 
-    api.upload_folder = upload_listed
-    try:
+    with overridden(api, upload_folder=upload_listed):
         yield
-    finally:
-        api.upload_folder = upload
 
 
 def _model_patterns(model: Any, processor: Any) -> list[str]:

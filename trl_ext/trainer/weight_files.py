@@ -10,6 +10,8 @@ from safetensors import safe_open
 from torch import nn
 from transformers import GenerationConfig
 
+from trl_ext.overriding import overridden
+
 
 @contextmanager
 def whole_state_dict(accelerator: Any, is_wanted: bool) -> Iterator[None]:
@@ -17,14 +19,11 @@ def whole_state_dict(accelerator: Any, is_wanted: bool) -> Iterator[None]:
     if not is_wanted:
         yield
         return
-    state = accelerator.state
-    plugin, state.fsdp_plugin = state.fsdp_plugin, copy.copy(state.fsdp_plugin)
-    state.fsdp_plugin.state_dict_config = state.fsdp_plugin.optim_state_dict_config = None
-    state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
-    try:
+    plugin = copy.copy(accelerator.state.fsdp_plugin)
+    plugin.state_dict_config = plugin.optim_state_dict_config = None
+    plugin.set_state_dict_type("FULL_STATE_DICT")
+    with overridden(accelerator.state, fsdp_plugin=plugin):
         yield
-    finally:
-        state.fsdp_plugin = plugin
 
 
 @contextmanager
